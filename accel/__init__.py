@@ -1,0 +1,1 @@
+"""Where it runs: devices, engines and the worker side of Dask. Internal."""

@@ -1,0 +1,93 @@
+"""One opened OpenCL device: build, allocate, copy, launch."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyopencl as cl
+
+from gatewright.accel.devices import POCL, Device
+from gatewright.kernels.target import Target
+from gatewright.storage.errors import DeviceError
+
+# The least that OpenCL promises, for devices that report 0.
+SMALLEST_BUFFER_LIMIT = 128 << 20
+
+
+class Runtime:
+    """A context and an in-order queue. It neither survives `fork` nor can be pickled."""
+
+    def __init__(self, device: Device) -> None:
+        if device.handle is None:
+            raise DeviceError(f"{device} is not an OpenCL device.")
+        self.device = device
+        with self.explaining("be opened"):
+            self.context = cl.Context([device.handle])
+            self.queue = cl.CommandQueue(self.context)
+        self.target = _target(device, device.handle)
+        self.max_buffer_bytes: int = device.handle.max_mem_alloc_size or SMALLEST_BUFFER_LIMIT
+        self._programs: dict[str, cl.Program] = {}
+
+    def kernel(self, program_text: str, name: str) -> cl.Kernel:
+        """A new handle on a kernel. Compiled programs are cached here and on disk."""
+        if program_text not in self._programs:
+            with self.explaining(f"build the kernel '{name}'"), warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                self._programs[program_text] = cl.Program(self.context, program_text).build()
+        return cl.Kernel(self._programs[program_text], name)
+
+    def allocate(self, size_bytes: int) -> cl.Buffer:
+        with self.explaining(f"allocate {size_bytes:,} bytes"):
+            return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(1, size_bytes))
+
+    def upload(self, array: npt.NDArray[Any]) -> cl.Buffer:
+        buffer = self.allocate(array.nbytes)
+        self.write(buffer, array)
+        return buffer
+
+    def write(self, buffer: cl.Buffer, array: npt.NDArray[Any], offset_bytes: int = 0) -> None:
+        with self.explaining(f"take {array.nbytes:,} bytes"):
+            cl.enqueue_copy(
+                self.queue, buffer, np.ascontiguousarray(array), dst_offset=offset_bytes
+            )
+
+    def read(self, buffer: cl.Buffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
+        """Wait for the queued work, then fill `into`."""
+        with self.explaining("finish its work"):
+            cl.enqueue_copy(self.queue, into, buffer, src_offset=offset_bytes)
+
+    def launch(
+        self, kernel: cl.Kernel, items: tuple[int, ...], group: tuple[int, ...], *arguments: Any
+    ) -> cl.Event:
+        """Queue a kernel over `items` work-items in work-groups of `group`."""
+        with self.explaining("launch a kernel"):
+            kernel.set_args(*arguments)
+            return cl.enqueue_nd_range_kernel(self.queue, kernel, items, group)
+
+    @contextmanager
+    def explaining(self, action: str) -> Iterator[None]:
+        """Turn an OpenCL failure into one that names the device."""
+        try:
+            yield
+        except cl.Error as error:
+            raise DeviceError(f"{self.device} could not {action}: {error}") from error
+
+
+def _target(device: Device, handle: cl.Device) -> Target:
+    is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
+    return Target(
+        is_gpu=device.kind == "gpu",
+        compute_units=device.compute_units,
+        vector_floats=handle.native_vector_width_float,
+        local_bytes=handle.local_mem_size,
+        max_group_items=handle.max_work_group_size,
+        nvidia_architecture=(
+            10 * handle.compute_capability_major_nv + handle.compute_capability_minor_nv
+            if is_nvidia
+            else 0
+        ),
+        clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, "Intel(R) OpenCL"),
+    )

@@ -1,0 +1,1 @@
+"""What is computed: kernel sources, their NumPy references and tile rules. Internal."""

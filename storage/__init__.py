@@ -1,0 +1,1 @@
+"""What is on disk: sources, datasets, models, checkpoints and tables. Internal."""

@@ -1,0 +1,40 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `runtime` runs once on every OpenCL device of this machine."""
+    if "runtime" in metafunc.fixturenames:
+        from gatewright.accel.devices import list_devices
+
+        devices = [device for device in list_devices() if device.handle is not None]
+        ids = [device.id for device in devices]
+        metafunc.parametrize("runtime", devices, ids=ids, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def runtime(request):
+    from gatewright.accel.opencl import Runtime
+
+    return Runtime(request.param)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Other people's files with known answers, which are kept outside the repository."""
+    folder = os.environ.get("GATEWRIGHT_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("GATEWRIGHT_TEST_DATA does not name the folder of public test files")
+    return Path(folder)
