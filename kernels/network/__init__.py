@@ -1,0 +1,1 @@
+"""Convolutional networks: their description, its passes, and what each layer computes."""

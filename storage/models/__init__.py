@@ -1,0 +1,1 @@
+"""Networks on disk: ONNX files and Hugging Face ResNets."""

@@ -1,0 +1,30 @@
+"""How a picture becomes a network's input."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Preprocessing(BaseModel):
+    """Resize, crop the centre to the network's input size, then (pixel * scale - mean) / std."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """The shorter side's new length, keeping proportions; or an exact (height, width).
+
+    None stretches the picture straight to the crop's size.
+    """
+    crop: tuple[PositiveInt, PositiveInt] | None = None
+    """(height, width) of the centre crop. None is the network's input size."""
+    interpolation: Interpolation = "bilinear"
+    scale: Positive = 1.0
+    """Multiplies pixels, which run from 0 to 255."""
+    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (0.0,)
+    """One value, or one for each channel in the order that the network takes them."""
+    std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1.0,)
+    bgr: bool = False
+    """Whether the network takes blue first."""
