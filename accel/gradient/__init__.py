@@ -1,0 +1,1 @@
+"""Engines that hold rows on a device and compute their gradient and loss."""

@@ -1,0 +1,1 @@
+"""The logistic-regression gradient: its shape, reference, exact sums and kernels."""

@@ -1,0 +1,40 @@
+// The device's half of exact_sums.py, shared by the gradient kernels.
+//
+// On the device, rows are padded to PADDED_FEATURES. Parameters and their sums are laid out as
+//     coefficients [OUTPUTS][PADDED_FEATURES] | intercepts [OUTPUTS]
+// and the sums go on with LOSS_WORDS words for the loss.
+
+#define INTERCEPTS (OUTPUTS * PADDED_FEATURES)
+#define LOSS (INTERCEPTS + OUTPUTS)
+#define LOSS_BINS 16
+#define LOSS_WORDS (LOSS_BINS + 1)
+
+// A block's loss, exactly, as an amount to add to one of the loss words.
+typedef struct {
+    int word;
+    long amount;
+} LossTerm;
+
+static LossTerm loss_term(float loss) {
+    const uint exponent = (as_uint(loss) >> 23) & 0xff;
+    const long mantissa = exponent == 0 ? 0 : (as_uint(loss) & 0x7fffff) | 0x800000;
+    const bool finite = exponent != 0xff;
+    const LossTerm term = {
+        LOSS + (finite ? exponent / 16 : LOSS_BINS),
+        finite ? mantissa << (exponent % 16) : 1,
+    };
+    return term;
+}
+
+// Totals the slots into `sums`, and clears the slots for the next launch.
+__kernel void collect_slots(__global long *slot_sums, int slots, __global long *sums) {
+    const size_t first = get_global_id(0) * COLLECT_WORDS;
+    const size_t end = min(first + COLLECT_WORDS, (size_t)SLOT_WORDS);
+    for (int slot = 0; slot < slots; slot++) {
+        __global long *from = slot_sums + (size_t)slot * SLOT_WORDS;
+        for (size_t word = first; word < end; word++) {
+            sums[word] = slot == 0 ? from[word] : sums[word] + from[word];
+            from[word] = 0;
+        }
+    }
+}

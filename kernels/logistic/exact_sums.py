@@ -1,0 +1,57 @@
+"""Sums that do not depend on the order of their terms. `exact_sums.cl` is the device's half.
+
+A kernel sums a fixed block of rows in floating point and converts the result to integers.
+Integer addition is associative, so cores, workers and the reducer may add blocks in any order
+and get the same bits. The sums are one int64 array:
+
+    the gradient in fixed point, row by row | LOSS_BINS bins of the loss | a non-finite count
+
+The loss has no useful bound, so it is kept exactly: a float32's mantissa goes to the bin that
+its exponent selects.
+"""
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+
+from gatewright.kernels.logistic.problem import Floats, Problem
+
+Sums = npt.NDArray[np.int64]
+
+EXPONENTS_PER_BIN = 16
+LOSS_BINS = 256 // EXPONENTS_PER_BIN
+LOSS_WORDS = LOSS_BINS + 1
+_MANTISSA_BITS = 24
+_LOWEST_EXPONENT = -150  # of a mantissa's last bit, at biased exponent 0
+_FLOAT32 = np.finfo(np.float32)
+
+
+def zero_sums(problem: Problem) -> Sums:
+    return np.zeros(math.prod(problem.shape) + LOSS_WORDS, np.int64)
+
+
+def add_block(sums: Sums, problem: Problem, loss: float, gradient: Floats) -> None:
+    """Add one block's result on the host, as a kernel does on its device."""
+    if not (loss <= float(_FLOAT32.max) and np.isfinite(gradient).all()):
+        sums[-1] += 1
+        return
+    sums[:-LOSS_WORDS] += np.rint(gradient.ravel() * problem.fixed_point_scale).astype(np.int64)
+    # Two float32-sized pieces keep 48 bits of a float64.
+    for _ in range(2):
+        if loss >= float(_FLOAT32.tiny):
+            fraction, exponent = math.frexp(loss)
+            mantissa = int(math.ldexp(fraction, _MANTISSA_BITS))
+            index, shift = divmod(exponent - _MANTISSA_BITS - _LOWEST_EXPONENT, EXPONENTS_PER_BIN)
+            sums[index - LOSS_WORDS] += mantissa << shift
+            loss -= math.ldexp(mantissa, exponent - _MANTISSA_BITS)
+
+
+def decode(sums: Sums, problem: Problem) -> tuple[float, Floats]:
+    """The loss and gradient. The loss is infinite if any block's was not finite."""
+    gradient = sums[:-LOSS_WORDS].reshape(problem.shape) / problem.fixed_point_scale
+    if sums[-1]:
+        return math.inf, gradient
+    bins = sums[-LOSS_WORDS:-1].tolist()
+    exact = sum(count << (index * EXPONENTS_PER_BIN) for index, count in enumerate(bins))
+    return math.ldexp(exact, _LOWEST_EXPONENT), gradient

@@ -1,0 +1,237 @@
+// Loss and gradient in one pass over the rows, for CPUs. problem.py states what is computed.
+//
+// One work-item runs on each core and takes blocks of rows from a shared counter. It works
+// through a block in tiles that stay in cache: logits, then residuals, then the gradient, while
+// the next tile is prefetched. Each block's float32 result is added to the work-item's own slot
+// of exact sums, so it does not matter which core took it.
+//
+// Constants, from cpu_tiles.py:
+//   TILE_ROWS     rows that stay in cache; a multiple of LANES
+//   CLASS_GROUP   outputs held in registers at once; the first WIDE_OUTPUTS go in groups of
+//                 this many and the rest in groups of one fewer
+//   ROW_GROUP     rows held in registers for the logits; divides LANES
+//   STRIP         vectors of features held in registers for the gradient
+
+#define LANES 16
+#define VECTORS (PADDED_FEATURES / LANES)
+#define TILE_VECTORS (TILE_ROWS / LANES)
+#define INLINE static inline __attribute__((always_inline))
+
+#if BYTE_ROWS
+typedef uchar16 Stored;
+#else
+typedef float16 Stored;
+#endif
+
+// The next tile's cache lines are requested a few at a time from the inner loops, so that
+// memory is read while the arithmetic runs.
+typedef struct {
+    __global const char *next;
+    __global const char *end;
+} Prefetch;
+
+INLINE void prefetch_some(Prefetch *ahead) {
+#if PREFETCH_BYTES
+    if (ahead->next < ahead->end) {
+#pragma unroll
+        for (int offset = 0; offset < PREFETCH_BYTES; offset += 64)
+            __builtin_prefetch(ahead->next + offset, 0, 2);
+        ahead->next += PREFETCH_BYTES;
+    }
+#endif
+}
+
+INLINE float16 add_neighbours(float16 a, float16 b) {
+    return (float16)(a.even, b.even) + (float16)(a.odd, b.odd);
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i]. Overwrites `vectors`.
+INLINE float16 sum_each(float16 *vectors) {
+#pragma unroll
+    for (int count = LANES / 2; count > 0; count /= 2)
+#pragma unroll
+        for (int i = 0; i < count; i++)
+            vectors[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
+    return vectors[0];
+}
+
+INLINE float sum_lanes(float16 vector) {
+    const float8 eight = vector.lo + vector.hi;
+    const float4 four = eight.lo + eight.hi;
+    return (four.x + four.z) + (four.y + four.w);
+}
+
+// Logits of `outputs` outputs from `first`, for a tile. `logits` is [OUTPUTS][TILE_VECTORS].
+INLINE void group_logits(__global const Stored *tile, int rows, __global const float *parameters,
+                         int first, const int outputs, __global float16 *logits, Prefetch *ahead) {
+    __global const float16 *coefficients = (__global const float16 *)parameters + first * VECTORS;
+    for (int base = 0; base < rows; base += LANES) {
+        float16 products[CLASS_GROUP][LANES];
+        for (int row = 0; row < LANES; row += ROW_GROUP) {
+            __global const Stored *group = tile + (size_t)(base + row) * VECTORS;
+            float16 sum[CLASS_GROUP][ROW_GROUP] = {{0.0f}};
+            for (size_t v = 0; v < VECTORS; v++) {
+                if (v % PREFETCH_PERIOD == 0)
+                    prefetch_some(ahead);
+#pragma unroll
+                for (int r = 0; r < ROW_GROUP; r++) {
+                    const float16 x = convert_float16(group[r * VECTORS + v]);
+#pragma unroll
+                    for (int k = 0; k < outputs; k++)
+                        sum[k][r] += x * coefficients[k * VECTORS + v];
+                }
+            }
+#pragma unroll
+            for (int k = 0; k < outputs; k++)
+#pragma unroll
+                for (int r = 0; r < ROW_GROUP; r++)
+                    products[k][row + r] = sum[k][r];
+        }
+        for (int k = 0; k < outputs; k++)
+            logits[(first + k) * TILE_VECTORS + base / LANES] =
+                sum_each(products[k]) + parameters[INTERCEPTS + first + k];
+    }
+}
+
+// exp(x) for x <= 0. Results too small to matter become 0, because denormals are slow.
+INLINE float16 exp_of_negative(float16 x) {
+    const int16 negligible = x < -64.0f;
+    return select(exp(select(x, (float16)0.0f, negligible)), (float16)0.0f, negligible);
+}
+
+// Replaces the logits of LANES rows by their weighted residuals, and returns their losses.
+// Neither is ever found by subtracting from 1, which would lose the digits of a confident row.
+#if SOFTMAX
+INLINE float16 to_residuals(__global float16 *logits, int16 labels, float16 weights) {
+    float16 largest = logits[0];
+    for (int k = 1; k < OUTPUTS; k++)
+        largest = select(largest, logits[k * TILE_VECTORS], logits[k * TILE_VECTORS] > largest);
+    float16 of_label = 0.0f, others = 0.0f;
+    for (int k = 0; k < OUTPUTS; k++) {
+        const float16 shifted = logits[k * TILE_VECTORS] - largest;
+        const float16 other = select(exp_of_negative(shifted), (float16)0.0f, labels == k);
+        of_label = select(of_label, shifted, labels == k);
+        others += other;
+        logits[k * TILE_VECTORS] = other;
+    }
+    const float16 own = exp_of_negative(of_label);
+    const float16 share = weights / (own + others);
+    for (int k = 0; k < OUTPUTS; k++)
+        logits[k * TILE_VECTORS] = share * select(logits[k * TILE_VECTORS], -others, labels == k);
+    return weights * (log1p((own - 1.0f) + others) - of_label);
+}
+#else
+INLINE float16 to_residuals(__global float16 *logits, int16 labels, float16 weights) {
+    float16 losses = 0.0f;
+    for (int k = 0; k < OUTPUTS; k++) {
+        const float16 sign = select((float16)1.0f, (float16)-1.0f, labels == k + FIRST_CLASS);
+        const float16 against = sign * logits[k * TILE_VECTORS];
+        const int16 wrong = against > 0.0f;
+        const float16 odds = exp_of_negative(select(against, -against, wrong));
+        losses += select((float16)0.0f, against, wrong) + log1p(odds);
+        logits[k * TILE_VECTORS] =
+            sign * weights * select(odds, (float16)1.0f, wrong) / (1.0f + odds);
+    }
+    return weights * losses;
+}
+#endif
+
+// Adds residuals' * rows for `outputs` outputs and `width` vectors of features.
+INLINE void group_gradient(__global const Stored *strip, int rows, const int width,
+                           __global const float *residuals, const int outputs,
+                           __global float16 *gradient, Prefetch *ahead) {
+    float16 sum[CLASS_GROUP][STRIP] = {{0.0f}};
+    for (size_t row = 0; row < rows; row++) {
+        if (row % PREFETCH_PERIOD == 0)
+            prefetch_some(ahead);
+#pragma unroll
+        for (int k = 0; k < outputs; k++) {
+            const float residual = residuals[k * TILE_ROWS + row];
+#pragma unroll
+            for (int v = 0; v < width; v++)
+                sum[k][v] += residual * convert_float16(strip[row * VECTORS + v]);
+        }
+    }
+#pragma unroll
+    for (int k = 0; k < outputs; k++)
+#pragma unroll
+        for (int v = 0; v < width; v++)
+            gradient[k * VECTORS + v] += sum[k][v];
+}
+
+INLINE void strip_gradient(__global const Stored *strip, int rows, const int width,
+                           __global const float *residuals, __global float16 *gradient,
+                           Prefetch *ahead) {
+    for (int k = 0; k < WIDE_OUTPUTS; k += CLASS_GROUP)
+        group_gradient(strip, rows, width, residuals + k * TILE_ROWS, CLASS_GROUP,
+                       gradient + k * VECTORS, ahead);
+    for (int k = WIDE_OUTPUTS; k < OUTPUTS; k += CLASS_GROUP - 1)
+        group_gradient(strip, rows, width, residuals + k * TILE_ROWS, CLASS_GROUP - 1,
+                       gradient + k * VECTORS, ahead);
+}
+
+// `blocks` holds each block's first row and row count, both multiples of LANES. Rows that pad a
+// block have weight 0. `scratch` starts as zeros.
+__kernel __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(float16)))
+void gradient(__global const Stored *values, __global const int16 *labels,
+              __global const float16 *weights, __global const int2 *blocks, int block_count,
+              __global int *blocks_taken, __global const float *parameters, float scale,
+              __global float16 *scratch, __global long *slot_sums) {
+    const size_t slot = get_group_id(0);
+    __global long *sums = slot_sums + slot * SLOT_WORDS;
+    __global float16 *block_gradient = scratch + slot * (SCRATCH_FLOATS / LANES);
+    __global float16 *intercept_gradient = block_gradient + OUTPUTS * VECTORS;
+    __global float16 *logits = intercept_gradient + OUTPUTS;
+
+    // A block is taken one turn early, so that its first tile can be prefetched.
+    int block = slot;
+    while (block < block_count) {
+        const int next_block = get_num_groups(0) + atomic_inc(blocks_taken);
+        const int next_start = blocks[min(next_block, block_count - 1)].x;
+        const int end = blocks[block].x + blocks[block].y;
+        float16 losses = 0.0f;
+
+        for (int start = blocks[block].x; start < end; start += TILE_ROWS) {
+            const int rows = min(TILE_ROWS, end - start);
+            __global const Stored *tile = values + (size_t)start * VECTORS;
+            __global const Stored *next_tile =
+                values + (size_t)(start + rows < end ? start + rows : next_start) * VECTORS;
+            Prefetch ahead = {(__global const char *)next_tile,
+                              (__global const char *)(next_tile + TILE_ROWS * VECTORS)};
+
+            for (int k = 0; k < WIDE_OUTPUTS; k += CLASS_GROUP)
+                group_logits(tile, rows, parameters, k, CLASS_GROUP, logits, &ahead);
+            for (int k = WIDE_OUTPUTS; k < OUTPUTS; k += CLASS_GROUP - 1)
+                group_logits(tile, rows, parameters, k, CLASS_GROUP - 1, logits, &ahead);
+
+            for (int i = 0; i < rows / LANES; i++) {
+                const int at = start / LANES + i;
+                losses += to_residuals(logits + i, labels[at], weights[at]);
+                for (int k = 0; k < OUTPUTS; k++)
+                    intercept_gradient[k] += logits[k * TILE_VECTORS + i];
+            }
+
+            __global const float *residuals = (__global const float *)logits;
+            const int whole_strips = VECTORS / STRIP * STRIP;
+            for (int v = 0; v < whole_strips; v += STRIP)
+                strip_gradient(tile + v, rows, STRIP, residuals, block_gradient + v, &ahead);
+            if (whole_strips < VECTORS)
+                strip_gradient(tile + whole_strips, rows, VECTORS % STRIP, residuals,
+                               block_gradient + whole_strips, &ahead);
+        }
+
+        const float loss = sum_lanes(losses);
+        const LossTerm term = loss_term(loss);
+        sums[term.word] += term.amount;
+        // A finite loss means finite residuals, so the conversions below are defined.
+        if (isfinite(loss)) {
+            for (int v = 0; v < OUTPUTS * VECTORS; v++)
+                ((__global long16 *)sums)[v] += convert_long16(block_gradient[v] * scale);
+            for (int k = 0; k < OUTPUTS; k++)
+                sums[INTERCEPTS + k] += convert_long(sum_lanes(intercept_gradient[k]) * scale);
+        }
+        for (int v = 0; v < OUTPUTS * (VECTORS + 1); v++)
+            block_gradient[v] = 0.0f;
+        block = next_block;
+    }
+}

@@ -1,0 +1,33 @@
+"""A small case of any problem's shape, and how far a device's answer to it may stray."""
+
+import numpy as np
+
+from gatewright.kernels.logistic import reference
+from gatewright.kernels.logistic.exact_sums import Sums, decode
+from gatewright.kernels.logistic.problem import Floats, Problem, Rows
+
+TOLERANCE = 1e-5
+# More than one tile, and not a whole number of them.
+ROWS = 77
+
+
+def known_case(problem: Problem) -> tuple[Rows, Floats]:
+    """Seeded rows and parameters whose sums stay within the problem's gradient bound."""
+    random = np.random.default_rng(0)
+    size = (ROWS, problem.features)
+    is_bytes = problem.row_type == "uint8"
+    values = random.integers(0, 256, size) if is_bytes else random.uniform(-1, 1, size)
+    largest = 255 if is_bytes else 1
+    labels = random.integers(0, max(2, problem.outputs), ROWS, np.int32)
+    weights = random.uniform(0.5, 1, ROWS) * min(1, problem.gradient_bound / (ROWS * largest))
+    parameters = random.normal(size=problem.shape)
+    parameters[:, :-1] *= 2 / (largest * np.sqrt(problem.features))
+    return Rows(values.astype(problem.row_type), labels, weights.astype(np.float32)), parameters
+
+
+def relative_error(sums: Sums, problem: Problem, rows: Rows, parameters: Floats) -> float:
+    """The larger of the loss's relative error and the gradient's relative L2 error."""
+    loss, gradient = decode(sums, problem)
+    true_loss, true_gradient = reference.loss_and_gradient(rows, parameters, problem.link)
+    gradient_error = np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient)
+    return float(np.maximum(gradient_error, abs(loss - true_loss) / true_loss))

@@ -1,0 +1,60 @@
+"""What a gradient kernel computes.
+
+For rows x, labels y, row weights s and `parameters` of shape (outputs, features + 1), whose
+last column is the intercept:
+
+    logits    z = parameters @ [x, 1]
+    loss      sum of s * loss(z, y)
+    gradient  sum of s * (probabilities(z) - one_hot(y)) [x, 1]', shaped like `parameters`
+
+Both are sums, not means, and carry no penalty.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Floats = npt.NDArray[np.float64]
+Link = Literal["softmax", "sigmoid"]
+
+MAX_COEFFICIENTS = 1 << 25
+"""The limit on features x outputs: 1,000 classes by 33,000 features, say."""
+
+
+class Rows(NamedTuple):
+    """Rows as a device takes them."""
+
+    values: npt.NDArray[Any]
+    """(rows, features), float32 or uint8."""
+    labels: npt.NDArray[np.int32]
+    weights: npt.NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that a kernel is specialised on, and the range of its sums."""
+
+    features: int
+    outputs: int
+    """Rows of coefficients: 1 for a binary model, else one for each class."""
+    link: Link
+    row_type: Literal["float32", "uint8"]
+    gradient_bound: float
+    """No column's sum of s * |x| over the whole dataset exceeds this, nor does the sum of s."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.features + 1
+
+    @property
+    def first_class(self) -> int:
+        """The class that output 0 scores. A binary model scores the second class."""
+        return 1 if self.outputs == 1 else 0
+
+    @property
+    def fixed_point_scale(self) -> float:
+        """The largest power of two that keeps every scaled gradient sum within 62 bits."""
+        return 2.0 ** (62 - math.ceil(math.log2(self.gradient_bound)))

@@ -1,0 +1,54 @@
+"""The gradient and loss in plain float64 NumPy: what every kernel is checked against."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from gatewright.kernels.logistic.problem import Floats, Link, Rows
+
+
+def logits(values: npt.NDArray[Any], parameters: Floats) -> Floats:
+    result: Floats = values.astype(np.float64, copy=False) @ parameters[:, :-1].T
+    return result + parameters[:, -1]
+
+
+def sigmoid(scores: Floats) -> Floats:
+    result: Floats = np.exp(-np.logaddexp(0.0, -scores))
+    return result
+
+
+def softmax(scores: Floats) -> Floats:
+    shifted = np.exp(scores - scores.max(axis=1, keepdims=True))
+    result: Floats = shifted / shifted.sum(axis=1, keepdims=True)
+    return result
+
+
+def losses_and_residuals(
+    scores: Floats, labels: npt.NDArray[np.int32], link: Link
+) -> tuple[Floats, Floats]:
+    """Each row's loss, and its derivative by each score.
+
+    Both keep their relative precision when a probability is within rounding of 1.
+    """
+    outputs = scores.shape[1]
+    is_label = labels[:, None] == (np.arange(outputs) if outputs > 1 else 1)
+    if link == "sigmoid":
+        against = np.where(is_label, -scores, scores)
+        sizes = sigmoid(against)
+        return np.logaddexp(0.0, against).sum(axis=1), np.where(is_label, -sizes, sizes)
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    of_label = shifted[is_label]
+    others = np.where(is_label, 0.0, np.exp(shifted))
+    rest = others.sum(axis=1)
+    residuals = np.where(is_label, -rest[:, None], others) / (rest + np.exp(of_label))[:, None]
+    return np.log1p(np.expm1(of_label) + rest) - of_label, residuals
+
+
+def loss_and_gradient(rows: Rows, parameters: Floats, link: Link) -> tuple[float, Floats]:
+    values = rows.values.astype(np.float64)
+    losses, residuals = losses_and_residuals(logits(values, parameters), rows.labels, link)
+    if rows.weights is not None:
+        losses = losses * rows.weights
+        residuals = residuals * rows.weights[:, None]
+    return float(losses.sum()), np.column_stack([residuals.T @ values, residuals.sum(axis=0)])

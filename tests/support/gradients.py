@@ -1,0 +1,34 @@
+"""Random gradient problems."""
+
+import numpy as np
+
+from gatewright.kernels.logistic.problem import Problem, Rows
+
+
+def random_case(rows, features, outputs, link, row_type, *, weighted=False, logit=2.0, seed=0):
+    """A problem, its rows and parameters that give logits of about the size `logit`."""
+    random = np.random.default_rng(seed)
+    if row_type == "uint8":
+        values = random.integers(0, 256, (rows, features), np.uint8)
+    else:
+        # Heavy tails: uniform noise can let a wrong softmax pass.
+        values = random.standard_t(3, (rows, features)).astype(np.float32)
+    labels = random.integers(0, max(2, outputs), rows, np.int32)
+    weights = random.uniform(0, 2, rows).astype(np.float32) if weighted else None
+    typical = np.sqrt(np.mean(values.astype(float) ** 2)) or 1
+    parameters = random.normal(size=(outputs, features + 1))
+    parameters[:, :-1] *= logit / (typical * np.sqrt(features))
+    bound = 2 * max(rows, np.abs(values.astype(float)).sum(axis=0).max())
+    problem = Problem(features, outputs, link, row_type, bound)
+    return problem, Rows(values, labels, weights), parameters
+
+
+def split_rows(rows, size):
+    return [
+        Rows(*(None if column is None else column[start : start + size] for column in rows))
+        for start in range(0, len(rows.labels), size)
+    ]
+
+
+def sums_of(engine, shards, parameters):
+    return engine.sums(engine.load([len(shard.labels) for shard in shards], shards), parameters)
