@@ -1,0 +1,63 @@
+"""A known-answer test, because some runtimes compute wrong numbers without any error."""
+
+import numpy as np
+
+from gatewright.accel.devices import Device
+from gatewright.accel.network.engine import PixelScaling, open_network
+from gatewright.accel.opencl import Runtime
+from gatewright.kernels.network.graph import Activation, Convolution, Network, Pooling, Window
+from gatewright.kernels.network.reference import run_network
+from gatewright.storage.errors import DeviceError
+
+TOLERANCE = 1e-4
+MEMORY_BYTES = 64 << 20
+CHANNELS = 64
+
+
+def check_network_device(device: Device, runtime: Runtime | None) -> None:
+    """Run a small residual network through the kernels that real ones use, against NumPy."""
+    if device.kind == "reference":
+        return
+    random = np.random.default_rng(0)
+    network = _small_network(random)
+    pixels = random.integers(0, 256, (3, 15, 13, 3), np.uint8)
+    scaling = PixelScaling((0.01, 0.02, 0.03), (-1.0, -2.0, -4.0), (2, 1, 0))
+    expected = run_network(network, scaling.apply(pixels))
+    engine = open_network(network, device, runtime, memory_bytes=MEMORY_BYTES, batch_size=3)
+    try:
+        computed = engine.run(pixels, scaling)
+    finally:
+        engine.close()
+    error = np.linalg.norm(computed.astype(np.float64) - expected) / np.linalg.norm(expected)
+    if not error <= TOLERANCE:
+        raise DeviceError(
+            f"{device} computes convolutions wrongly (relative error {error:.1e}). "
+            "Update its OpenCL runtime, or choose another device with --device."
+        )
+
+
+def _small_network(random: np.random.Generator) -> Network:
+    def convolution(inputs: tuple[str, ...], output: str, depth: int, stride: int) -> Convolution:
+        weights = random.standard_normal((CHANNELS, depth, 3, 3), np.float32)
+        return Convolution(
+            inputs=inputs,
+            output=output,
+            shape=(CHANNELS, 8, 7),
+            weights=weights / np.float32(3 * depth**0.5),
+            bias=random.standard_normal(CHANNELS, np.float32),
+            window=Window((3, 3), (stride, stride), (1, 1, 1, 1)),
+            activation=Activation("relu"),
+        )
+
+    layers = (
+        convolution(("image",), "stem", depth=3, stride=2),
+        convolution(("stem", "stem"), "block", depth=CHANNELS, stride=1),
+        Pooling(
+            inputs=("block",),
+            output="pooled",
+            shape=(CHANNELS, 4, 6),
+            kind="mean",
+            window=Window((2, 2), (2, 1)),
+        ),
+    )
+    return Network(input="image", input_shape=(3, 15, 13), layers=layers, output="pooled")

@@ -1,0 +1,36 @@
+// The largest or the mean value of each window. A row is one output pixel.
+
+INLINE int mean_divisor(Corner corner, Cells cells, Window window, int count_padding)
+{
+    if (!count_padding)
+        return (cells.bottom - cells.top) * (cells.right - cells.left);
+    const int bottom = window.height + window.pad_bottom, right = window.width + window.pad_right;
+    return cells_before(bottom, corner.y, window.size_y, window.dilation_y) *
+           cells_before(right, corner.x, window.size_x, window.dilation_x);
+}
+
+VECTOR_KERNEL void pool(int images, global const float *restrict input,
+                        global float *restrict output, Rows rows, Window window, int is_mean,
+                        int count_padding)
+{
+    const int pixel = own_row(rows), channels = rows.length;
+    if (pixel >= images * rows.per_image)
+        return;
+    const Corner corner = corner_of(pixel, window);
+    const Cells cells = cells_inside(corner, window);
+
+    FOR_OWN_VECTORS(channel, rows) {
+        const int remaining = channels - channel;
+        floats result = is_mean ? 0.0f : -INFINITY;
+        for (int i = cells.top; i < cells.bottom; ++i) {
+            for (int j = cells.left; j < cells.right; ++j) {
+                const int from = pixel_under(corner, i, j, window) * channels + channel;
+                const floats value = load_some(input + from, remaining);
+                result = is_mean ? result + value : larger(result, value);
+            }
+        }
+        if (is_mean)
+            result /= (float)mean_divisor(corner, cells, window, count_padding);
+        store_some(result, output + (pixel * channels + channel), remaining);
+    }
+}

@@ -1,0 +1,15 @@
+// A convolution as one matrix product for each group, without ever storing the left matrix:
+//
+//     output[pixel, channel] = sum over k of patch[pixel, k] * weights[k, channel]
+//
+// where k runs over window rows, window columns and the group's input channels, in that order.
+// Every sum is taken in that order too, so no tile size or place in the batch changes a bit of it.
+// Weights come in panels of PANEL channels, padded with zeros: [group][panel][depth][PANEL].
+
+typedef struct {
+    int groups, panels, depth;
+    int inputs, outputs;                  // channels of one group
+    int input_step, output_step;          // floats from one pixel to the next
+    int input_group_step, output_group_step;
+    int has_residual;
+} Product;

@@ -1,0 +1,69 @@
+// Layers that work along one axis. A work-item takes one line of `length` values, `step` apart.
+
+typedef struct {
+    int per_image, length, step;
+} Lines;
+
+// Kahan's sum, so that the error does not grow with the length of a line.
+typedef struct {
+    float total, lost;
+} Sum;
+
+INLINE Sum plus(Sum sum, float value)
+{
+    const float corrected = value - sum.lost, total = sum.total + corrected;
+    const Sum result = {total, isfinite(total) ? (total - sum.total) - corrected : 0.0f};
+    return result;
+}
+
+INLINE int line_start(int line, Lines lines)
+{
+    return line / lines.step * lines.step * lines.length + line % lines.step;
+}
+
+INLINE float line_maximum(global const float *values, Lines lines)
+{
+    float largest = -INFINITY;
+    for (int n = 0; n < lines.length; ++n) {
+        const float value = values[n * lines.step];
+        largest = value > largest || isnan(value) ? value : largest;
+    }
+    return largest;
+}
+
+VECTOR_KERNEL void reduce(int images, global const float *restrict input,
+                          global float *restrict output, Lines lines, int is_maximum, float divisor)
+{
+    const int line = get_global_id(0);
+    if (line >= images * lines.per_image)
+        return;
+    input += line_start(line, lines);
+    if (is_maximum) {
+        output[line] = line_maximum(input, lines);
+        return;
+    }
+    Sum sum = {0.0f, 0.0f};
+    for (int n = 0; n < lines.length; ++n)
+        sum = plus(sum, input[n * lines.step]);
+    output[line] = sum.total / divisor;
+}
+
+VECTOR_KERNEL void softmax(int images, global const float *restrict input,
+                           global float *restrict output, Lines lines, int is_log)
+{
+    const int line = get_global_id(0);
+    if (line >= images * lines.per_image)
+        return;
+    input += line_start(line, lines);
+    output += line_start(line, lines);
+
+    const float largest = line_maximum(input, lines);
+    Sum sum = {0.0f, 0.0f};
+    for (int n = 0; n < lines.length; ++n)
+        sum = plus(sum, exp(input[n * lines.step] - largest));
+    const float log_total = log(sum.total);
+    for (int n = 0; n < lines.length; ++n) {
+        const float shifted = input[n * lines.step] - largest;
+        output[n * lines.step] = is_log ? shifted - log_total : exp(shifted) / sum.total;
+    }
+}

@@ -1,0 +1,133 @@
+"""Tile rules: how work is cut up for a device. No rule gives 0, whatever the device reports.
+
+Tiles change only the speed. Every sum is taken in the same order under all of them.
+"""
+
+from dataclasses import dataclass
+
+from gatewright.kernels.target import Target
+
+# What a CPU core keeps of a product's left matrix: a quarter to a half of a usual second cache.
+CPU_BLOCK_BYTES = 256 << 10
+CPU_TASKS_PER_CORE = 8
+BATCH_BYTES_PER_UNIT = 24 << 20
+SMALLEST_EFFICIENT_BATCH = 8
+LARGEST_EFFICIENT_BATCH = 1024
+GPU_GROUP_ITEMS = 128
+# The least that a GPU is taken to have when it reports nothing.
+GPU_LEAST_GROUP_ITEMS = 64
+GPU_LEAST_LOCAL_BYTES = 16 << 10
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size
+
+
+def lanes(target: Target) -> int:
+    """Floats in a kernel's vector. Narrow CPUs take two registers for one."""
+    if target.is_gpu:
+        return 4
+    return 16 if target.vector_floats >= 16 else 8
+
+
+def items_per_group(target: Target) -> int:
+    """For kernels whose work-items do not cooperate."""
+    return min(GPU_GROUP_ITEMS, _most_group_items(target)) if target.is_gpu else 1
+
+
+def places_per_item(target: Target) -> int:
+    """For kernels that move single values."""
+    return 1 if target.is_gpu else 2048
+
+
+@dataclass(frozen=True)
+class CpuTile:
+    """The sums that product_cpu.cl holds in registers."""
+
+    pixels: int
+    vectors: int
+    speed: float
+    """Relative to the best tile, on a product that fills it."""
+
+
+CPU_TILES_32_REGISTERS = (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.85), CpuTile(8, 1, 0.5))
+CPU_TILES_16_REGISTERS = (CpuTile(6, 2, 1.0), CpuTile(8, 1, 0.6))
+
+
+def cpu_tile(target: Target, outputs: int) -> CpuTile:
+    """The fastest tile for `outputs` channels, counting the padding of the last panel."""
+    width = lanes(target)
+    tiles = CPU_TILES_32_REGISTERS if width == 16 else CPU_TILES_16_REGISTERS
+    return min(tiles, key=lambda tile: round_up(outputs, tile.vectors * width) / tile.speed)
+
+
+def cpu_blocks(target: Target, tile: CpuTile, pixels: int, pixel_bytes: int, panels: int) -> int:
+    """Into how many blocks to cut the pixels: each fits the cache, and no core is left idle."""
+    for_cache = ceil_div(pixels * pixel_bytes, CPU_BLOCK_BYTES)
+    for_cores = ceil_div(CPU_TASKS_PER_CORE * max(1, target.compute_units), panels)
+    # Each block reads all the weights again, which takes a few tiles to repay.
+    most = ceil_div(pixels, 8 * tile.pixels)
+    return min(max(for_cache, for_cores), most)
+
+
+@dataclass(frozen=True)
+class GpuTile:
+    """What a work-group of product_gpu.cl computes, and each of its items."""
+
+    pixels: int
+    channels: int
+    item_pixels: int
+    item_channels: int
+    stage: int
+    speed: float
+    """Relative to the best tile, on a product that fills the device."""
+
+    @property
+    def items(self) -> int:
+        return (self.pixels // self.item_pixels) * (self.channels // self.item_channels)
+
+    @property
+    def local_bytes(self) -> int:
+        return 2 * 4 * (self.stage * (self.pixels + self.channels) + 32)
+
+
+GPU_TILES = (
+    GpuTile(128, 64, 8, 8, 16, 1.0),
+    GpuTile(128, 32, 8, 4, 16, 0.75),
+    GpuTile(32, 32, 4, 4, 16, 0.5),
+)
+
+
+def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
+    """The tile with the least estimated time, counting padding and idle compute units."""
+    local_bytes = max(target.local_bytes, GPU_LEAST_LOCAL_BYTES)
+    fitting = [
+        tile
+        for tile in GPU_TILES
+        if tile.items <= _most_group_items(target) and tile.local_bytes <= local_bytes
+    ]
+
+    def time(tile: GpuTile) -> float:
+        work_groups = ceil_div(pixels, tile.pixels) * ceil_div(outputs, tile.channels) * groups
+        turns = ceil_div(work_groups, max(1, target.compute_units))
+        return turns * tile.pixels * tile.channels / tile.speed
+
+    return min(fitting or GPU_TILES[-1:], key=time)
+
+
+def _most_group_items(target: Target) -> int:
+    return target.max_group_items or GPU_LEAST_GROUP_ITEMS
+
+
+def efficient_batch_size(target: Target, image_bytes: int) -> int:
+    """Enough images to repay reading the weights and to occupy every compute unit, but no more.
+
+    On a CPU, a larger batch would only push its own activations out of the caches.
+    """
+    images = BATCH_BYTES_PER_UNIT * max(1, target.compute_units) // max(1, image_bytes)
+    power_of_two = 1 << max(1, images).bit_length() - 1
+    return min(max(power_of_two, SMALLEST_EFFICIENT_BATCH), LARGEST_EFFICIENT_BATCH)

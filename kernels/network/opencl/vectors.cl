@@ -1,0 +1,84 @@
+// Vectors of channels, which every network kernel works on.
+//
+// LANES   floats in a vector: 4, 8 or 16
+// ON_GPU  1 where a vector must be aligned to be moved by one instruction
+
+#pragma OPENCL FP_CONTRACT ON
+
+#define JOIN_EXPANDED(left, right) left##right
+#define JOIN(left, right) JOIN_EXPANDED(left, right)
+#define vload_lanes JOIN(vload, LANES)
+#define vstore_lanes JOIN(vstore, LANES)
+#define INLINE static inline __attribute__((always_inline))
+
+typedef JOIN(float, LANES) floats;
+
+// On a CPU a work-item is a task for one core, and is vectorised as written.
+#if ON_GPU
+#define VECTOR_KERNEL kernel
+#else
+#define VECTOR_KERNEL \
+    kernel __attribute__((reqd_work_group_size(1, 1, 1))) __attribute__((vec_type_hint(floats)))
+#endif
+
+INLINE floats load_aligned(global const float *from) { return *(global const floats *)from; }
+
+INLINE void store_aligned(floats value, global float *to) { *(global floats *)to = value; }
+
+// The first `count` lanes, or all if there are fewer. The others are 0.
+INLINE floats load_some(global const float *from, int count)
+{
+#if ON_GPU
+    if (count >= LANES && (size_t)from % sizeof(floats) == 0)
+        return load_aligned(from);
+    return (floats)(from[0], count > 1 ? from[1] : 0.0f, count > 2 ? from[2] : 0.0f,
+                    count > 3 ? from[3] : 0.0f);
+#else
+    if (count >= LANES)
+        return vload_lanes(0, from);
+    float lanes[LANES] = {0.0f};
+    for (int lane = 0; lane < count; ++lane)
+        lanes[lane] = from[lane];
+    return vload_lanes(0, lanes);
+#endif
+}
+
+INLINE void store_some(floats value, global float *to, int count)
+{
+#if ON_GPU
+    if (count >= LANES && (size_t)to % sizeof(floats) == 0) {
+        store_aligned(value, to);
+        return;
+    }
+    to[0] = value.s0;
+    if (count > 1) to[1] = value.s1;
+    if (count > 2) to[2] = value.s2;
+    if (count > 3) to[3] = value.s3;
+#else
+    if (count >= LANES) {
+        vstore_lanes(value, 0, to);
+        return;
+    }
+    float lanes[LANES];
+    vstore_lanes(value, 0, lanes);
+    for (int lane = 0; lane < count; ++lane)
+        to[lane] = lanes[lane];
+#endif
+}
+
+// Unlike fmax and fmin, these keep a NaN, so that a broken image is seen to be broken.
+INLINE floats larger(floats a, floats b) { return ((b > a) | (b != b)) ? b : a; }
+
+INLINE floats smaller(floats a, floats b) { return ((b < a) | (b != b)) ? b : a; }
+
+// A tensor is rows of adjacent values: for a feature map, a row is the channels of one pixel.
+// `sharers` work-items take turns at the vectors of a row: one on a CPU, all on a GPU.
+typedef struct {
+    int per_image, length, sharers;
+} Rows;
+
+INLINE int own_row(Rows rows) { return (int)get_global_id(0) / rows.sharers; }
+
+#define FOR_OWN_VECTORS(at, rows) \
+    for (int at = (int)get_global_id(0) % rows.sharers * LANES; at < rows.length; \
+         at += rows.sharers * LANES)

@@ -1,0 +1,151 @@
+"""Networks that between them reach every path of every float32 kernel, and their check."""
+
+import copy
+import dataclasses
+from typing import get_args
+
+import numpy as np
+
+from gatewright.accel.network.engine import PixelScaling, open_network
+from gatewright.kernels.network import graph
+from gatewright.kernels.network.graph import Activation
+from gatewright.kernels.network.reference import run_layer
+from support.layers import RELU, Builder, relative_error, window
+
+MEMORY = 1 << 30
+
+
+def shaped_as(runtime, **target):
+    """The same device, under the tile rules of another."""
+    other = copy.copy(runtime)
+    other.target = dataclasses.replace(runtime.target, **target)
+    return other
+
+
+def open_on(runtime, network, **options):
+    return open_network(network, runtime.device, runtime, **({"memory_bytes": MEMORY} | options))
+
+
+def assert_layers_agree(runtime, builder, count=3):
+    """Each layer against the reference, from the very inputs that the device gave it."""
+    network, images = builder.network(), builder.images(count)
+    engine = open_on(runtime, network, batch_size=count + 1, keep_activations=True)
+    engine.run(images)
+    tensors = {name: values[np.newaxis] for name, values in network.constants.items()}
+    tensors["x"] = images
+    for layer in network.layers:
+        computed = tensors[layer.output] = engine.activation(layer.output)
+        expected = run_layer(layer, [tensors[name] for name in layer.inputs])
+        assert computed.shape == expected.shape, layer.output
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(computed[~finite], expected[~finite], layer.output)
+        assert relative_error(computed[finite], expected[finite]) < 1e-5, layer.output
+    engine.close()
+
+
+def assert_pixels_agree(runtime, shape, channels_last):
+    builder = Builder(*shape)
+    builder.add(graph.Reshape, ["x"], (105,))
+    pixels = builder.random.integers(0, 256, (3, 5, 7, 3), np.uint8)
+    scaling = PixelScaling((0.1, 0.3, 0.7), (-1.5, 0.0, 2.25), (2, 0, 1), channels_last)
+    planes = [pixels[..., 2] * np.float32(0.1) - 1.5, pixels[..., 0] * np.float32(0.3)]
+    planes.append(pixels[..., 1] * np.float32(0.7) + 2.25)
+    expected = np.stack(planes, axis=-1 if channels_last else 1).reshape(3, 105)
+    computed = open_on(runtime, builder.network(), batch_size=2).run(pixels, scaling)
+    np.testing.assert_array_equal(computed, expected)
+
+
+def dense_convolutions():
+    net = Builder(3, 9, 11)
+    stem = net.convolve("x", 20, window(7, 2, 3), activation=RELU)
+    net.convolve("x", 5, window((2, 3), (1, 2), (0, 2, 1, 0), (3, 2)))
+    net.convolve("x", 1, window(1, pad=2))
+    wide = net.convolve(stem, 122, window(1), activation=Activation("clip", -0.5, 0.75))
+    net.convolve(stem, 122, window((1, 3), pad=(0, 1, 0, 1)), activation=RELU, residual=wide)
+    net.convolve(net.convolve(stem, 8, window((5, 6))), 10, window(1))
+    return net
+
+
+def grouped_convolutions():
+    net = Builder(24, 5, 6)
+    net.convolve("x", 24, window(3, pad=1), groups=6, residual="x")
+    net.convolve("x", 70, window(2, 2), groups=2, activation=RELU)
+    net.convolve("x", 21, window(1), groups=3)
+    net.convolve("x", 48, window(2, 3), groups=24)
+    net.convolve("x", 24, window(3, pad=1), groups=24, activation=RELU, residual="x")
+    odd = net.convolve("x", 19, window(1))
+    net.convolve(odd, 19, window((3, 2), (2, 1), (2, 0, 1, 3), 2), groups=19)
+    return net
+
+
+def winograd_convolutions():
+    net = Builder(32, 7, 8)
+    net.convolve("x", 32, window(3, pad=1), activation=RELU, residual="x")
+    net.convolve("x", 48, window(3, pad=(0, 2, 2, 0)))
+    return net
+
+
+def fused_curve():
+    net = Builder(32, 4, 4)
+    silu = Activation("silu")
+    net.convolve("x", 32, window(1), activation=silu, residual="x")
+    net.convolve("x", 32, window(3, pad=1), activation=silu)
+    net.convolve("x", 32, window(3, pad=1), groups=32, activation=silu)
+    return net
+
+
+def pools_and_norms():
+    net = Builder(19, 18, 15)
+    small = net.pool("x", "max", window(3, 2, 1))
+    net.pool(small, "max", window((2, 3), 2, (1, 0, 0, 1), (2, 1)), ceil=True)
+    for count_padding in (False, True):
+        net.pool(small, "mean", window(3, 3, (1, 1, 0, 1)), True, count_padding)
+        net.pool(small, "mean", window(2, 2, 1, 2), False, count_padding)
+    for kind in ("mean", "max"):
+        net.pool("x", kind, window((18, 15)))
+    for size, beta in ((5, 0.75), (4, 0.6)):
+        net.add(graph.LocalResponseNorm, [small], size=size, alpha=0.3, beta=beta, bias=2.0)
+    return net
+
+
+def arithmetic():
+    net = Builder(18, 2, 3)
+    for kind in get_args(graph.ActivationKind):
+        net.add(graph.Activate, ["x"], activation=Activation(kind, 0.2, 0.6))
+    column = net.add(graph.Reduce, ["x"], (18, 2, 1), kind="sum", axis=2)
+    plane = net.add(graph.Reduce, ["x"], (1, 2, 3), kind="max", axis=0)
+    for operation in get_args(graph.Operation):
+        net.combine(operation, "x", net.constant(net.values(18, 1, 1)))
+        net.combine(operation, plane, column, RELU)
+    net.combine("subtract", net.constant(net.values(1, 1, 1)), "x")
+    net.combine("multiply", net.constant(net.values(18, 2, 3)), plane)
+    return net
+
+
+def shapes_and_axes():
+    net = Builder(6, 3, 5)
+    grouped = net.add(graph.Reshape, ["x"], (2, 3, 3, 5))
+    shuffled = net.add(graph.Reshape, [net.transpose(grouped, 1, 0, 2, 3)], (6, 3, 5))
+    flat = net.add(graph.Reshape, [shuffled], (90,))
+    net.add(graph.Reshape, [net.add(graph.Reshape, [flat], (90, 1, 1))], (9, 10))
+    net.transpose("x", 2, 0, 1)
+    net.concat(0, "x", shuffled, "x")
+    for source in (flat, "x", grouped):
+        for axis, length in enumerate(net.shapes[source]):
+            net.concat(axis, source, source)
+            net.add(graph.Softmax, [source], axis=axis, log=axis % 2 == 1)
+            net.add(graph.Reduce, [source], net.resized(source, axis, 1), kind="mean", axis=axis)
+            picks = {"axis": axis, "indices": (-1, length - 1, 0, 0), "fill": 1.5}
+            net.add(graph.Gather, [source], net.resized(source, axis, 4), **picks)
+    return net
+
+
+CASES = (
+    dense_convolutions,
+    grouped_convolutions,
+    winograd_convolutions,
+    fused_curve,
+    pools_and_norms,
+    arithmetic,
+    shapes_and_axes,
+)
