@@ -18,7 +18,7 @@ from gatewright.storage.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-INSTALL_EMULATOR = 'pip install ".[cpu]" in the Gatewright folder, or install PoCL'
+INSTALL_EMULATOR = 'To add a CPU emulator, run pip install ".[cpu]" in the Gatewright folder'
 KINDS_BEST_FIRST = ("gpu", "cpu", "reference")
 POCL = "Portable Computing Language"
 
@@ -61,7 +61,7 @@ def matching_devices(choice: str) -> list[Device]:
     matches = [device for device in listed if choice in ("auto", device.kind, device.id)]
     if not matches:
         ids = ", ".join(device.id for device in listed)
-        remedy = f" To add a CPU emulator: {INSTALL_EMULATOR}." if choice == "cpu" else ""
+        remedy = f" {INSTALL_EMULATOR}." if choice == "cpu" else ""
         raise InputError(f"There is no device '{choice}' here. This machine has: {ids}.{remedy}")
     return matches
 

@@ -1,0 +1,140 @@
+"""The handler that Gatewright adds to a Dask worker.
+
+A job opens a *task* on each worker: an object built as `task_class(bound_device, *arguments)`,
+whose methods the driver then calls. Tasks run on one thread, so the device serves one call at a
+time and the worker's event loop stays free to answer pings. A task is dropped, and its device
+memory with it, when its job closes or stops renewing it.
+"""
+
+import asyncio
+import gc
+import pickle
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distributed import Worker
+from tornado.ioloop import PeriodicCallback
+
+from gatewright.accel.worker.binding import BoundDevice, bind
+from gatewright.accel.worker.request import DeviceRequest, DeviceSummary, Seat
+from gatewright.storage.errors import GatewrightError, RunError
+
+HANDLER = "gatewright"
+Action = Literal["open", "call", "renew", "close"]
+
+
+class JobExpiredError(RunError):
+    """The worker no longer knows the job, because its driver was silent for too long."""
+
+
+class OtherDeviceError(RunError):
+    """The worker is bound to a device that the job did not ask for."""
+
+
+@dataclass
+class _Job:
+    lease_seconds: float
+    renewed: float
+    task: Any = None
+
+
+class Service:
+    def __init__(self, pinned: tuple[DeviceRequest, Seat] | None) -> None:
+        self.jobs: dict[str, _Job] = {}
+        self._pinned = pinned
+        self._bound: BoundDevice | None = None
+        self._bound_for: tuple[DeviceRequest, Seat] | None = None
+        self._device_thread = ThreadPoolExecutor(1, thread_name_prefix="gatewright-device")
+
+    async def handle(self, action: Action, job: str, payload: bytes) -> bytes:
+        """Answer with a pickled value, or a pickled `GatewrightError`."""
+        try:
+            answer = await getattr(self, f"_{action}")(job, *pickle.loads(payload))
+        except GatewrightError as error:
+            answer = error
+        except MemoryError:
+            answer = RunError("it ran out of memory. Lower --device-memory, or add workers.")
+        except Exception:  # noqa: BLE001 - the driver decides what a worker's fault means
+            answer = RunError(f"it failed unexpectedly:\n{traceback.format_exc()}")
+        return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
+
+    async def bind_now(self) -> DeviceSummary:
+        """Bind a pinned worker's device before any job asks for it."""
+        assert self._pinned is not None
+        bound: BoundDevice = await self._on_device_thread(self._device_for, *self._pinned)
+        return bound.summary()
+
+    async def drop_expired(self) -> None:
+        now = time.monotonic()
+        for name, job in list(self.jobs.items()):
+            if now - job.renewed > job.lease_seconds:
+                await self._close(name)
+
+    async def _open(
+        self,
+        name: str,
+        lease_seconds: float,
+        request: DeviceRequest,
+        seat: Seat,
+        task_class: Callable[..., Any],
+        arguments: tuple[Any, ...],
+    ) -> DeviceSummary:
+        job = self.jobs[name] = _Job(lease_seconds, time.monotonic())
+
+        def build() -> DeviceSummary:
+            device = self._device_for(request, seat)
+            job.task = task_class(device, *arguments)
+            return device.summary()
+
+        summary: DeviceSummary = await self._on_device_thread(build)
+        return summary
+
+    async def _call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        job = self.jobs.get(name)
+        if job is None:
+            raise JobExpiredError("it had dropped the job")
+        return await self._on_device_thread(getattr(job.task, method), *arguments)
+
+    async def _renew(self, name: str) -> None:
+        if name in self.jobs:
+            self.jobs[name].renewed = time.monotonic()
+
+    async def _close(self, name: str) -> None:
+        job = self.jobs.pop(name, None)
+        if job is not None:
+            self._device_thread.submit(_release, job)
+
+    def _device_for(self, request: DeviceRequest, seat: Seat) -> BoundDevice:
+        wanted = self._pinned or (DeviceRequest(request.device, request.bitstream), seat)
+        in_use = any(job.task is not None for job in list(self.jobs.values()))
+        if self._bound is None or (wanted != self._bound_for and not in_use):
+            self._bound = None
+            self._bound, self._bound_for = bind(*wanted), wanted
+        device = self._bound.device
+        if request.device not in ("auto", device.kind, device.id):
+            raise OtherDeviceError(f"it is bound to {device}")
+        return self._bound
+
+    async def _on_device_thread(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._device_thread, work, *arguments)
+
+
+def _release(job: _Job) -> None:
+    job.task = None
+    gc.collect()
+
+
+def service_of(worker: Worker, pinned: tuple[DeviceRequest, Seat] | None = None) -> Service:
+    """The worker's service, installed on first use. `pinned` fixes its device for good."""
+    if HANDLER not in worker.extensions:
+        service = worker.extensions[HANDLER] = Service(pinned)
+        worker.handlers[HANDLER] = service.handle
+        worker.periodic_callbacks[HANDLER] = PeriodicCallback(service.drop_expired, 1000)
+        worker.periodic_callbacks[HANDLER].start()
+    installed: Service = worker.extensions[HANDLER]
+    return installed

@@ -1,0 +1,69 @@
+"""The `gatewright` command. Each subcommand is imported when it is used, so `--help` is quick."""
+
+import importlib
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from gatewright.flows.version import VERSION
+from gatewright.storage.errors import GatewrightError, InputError
+
+# name: (module of this package that defines it, summary)
+COMMANDS = {
+    "demo": ("demo", "Train and infer on bundled digits, through Prefect and Dask."),
+    "devices": ("devices", "List this machine's devices, and whether each one works."),
+    "shard": ("shard", "Store a table or an image set as a zarr dataset."),
+    "train": ("train", "Fit a logistic regression."),
+    "predict": ("predict", "Apply a trained run to a table."),
+    "inspect": ("inspect", "Describe a dataset, a run or a model."),
+}
+INTERRUPTED = 130
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="gatewright")
+def gatewright() -> None:
+    """Logistic regression and batch CNN inference on FPGAs, GPUs and CPUs."""
+
+
+def main() -> NoReturn:
+    # A plain `kill` gets the same orderly stop as Ctrl-C: a checkpoint, and no stray process.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = gatewright.main(prog_name="gatewright", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+        code = 0
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "gatewright"
+        _fail(f"{error.format_message()} See `{command} --help`.", 2)
+    except GatewrightError as error:
+        notes = getattr(error, "__notes__", [])
+        _fail("\n".join([str(error), *notes]), 2 if isinstance(error, InputError) else 1)
+    except click.Abort as error:
+        notes = getattr(error.__cause__, "__notes__", [])
+        _fail(" ".join(["Stopped.", *notes]), INTERRUPTED, prefix="")
+    sys.exit(code if isinstance(code, int) else 0)
+
+
+def _fail(message: str, code: int, prefix: str = "Error: ") -> NoReturn:
+    click.echo(prefix + message, err=True)
+    sys.exit(code)

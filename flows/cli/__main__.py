@@ -1,0 +1,3 @@
+from gatewright.flows.cli import main
+
+main()

@@ -1,0 +1,158 @@
+"""One job's line to one worker. Every call on it ends: by an answer, an error or a deadline."""
+
+import asyncio
+import pickle
+from collections.abc import Awaitable
+from typing import Any
+
+import cloudpickle
+from distributed import Client
+
+from gatewright.accel.worker.request import DeviceSummary
+from gatewright.accel.worker.service import HANDLER, Action
+from gatewright.flows.version import VERSION
+from gatewright.storage.errors import GatewrightError, InputError, RunError
+
+PINGS_PER_TIMEOUT = 10
+DIRECT_CONNECTION_SECONDS = 3
+
+
+class WorkerLostError(RunError):
+    """The worker cannot finish the call. Another one may."""
+
+
+def _installer() -> bytes:
+    # Nested, so that it is pickled by value and also runs where Gatewright is missing or older.
+    def install(expected: str, dask_worker: Any) -> str:
+        from importlib import import_module
+
+        try:
+            found = str(import_module("gatewright.flows.version").VERSION)
+        except ImportError:
+            return "no Gatewright"
+        if found == expected:
+            import_module("gatewright.accel.worker.service").service_of(dask_worker)
+        return found
+
+    return bytes(cloudpickle.dumps(install))
+
+
+class Link:
+    """Lives on the client's event loop."""
+
+    device: DeviceSummary
+    """Known once the job is open."""
+
+    def __init__(self, client: Client, address: str, name: str, job: str, timeout: float) -> None:
+        self.address = address
+        self.name = name
+        self.lost: str | None = None
+        """Why this worker is out of the job."""
+        self._client = client
+        self._job = job
+        self._timeout = timeout
+        self._is_direct = False
+        self._is_installed = False
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    def __str__(self) -> str:
+        return f"Worker {self.name} ({self.address})"
+
+    async def connect(self, deadline: float) -> None:
+        """Install the handler, and talk to the worker directly if the network allows."""
+        arguments = pickle.dumps((VERSION,))
+        reply = await self._guarded(self._run(function=_installer(), args=arguments), deadline)
+        if reply["status"] != "OK":
+            raise WorkerLostError(f"Gatewright cannot start there: {reply.get('exception_text')}")
+        if reply["result"] != VERSION:
+            raise InputError(
+                f"it runs {reply['result']}, but this is version {VERSION}. "
+                "Install the same version on every node."
+            )
+        self._is_installed = True
+        try:
+            comm = await asyncio.wait_for(
+                self._client.rpc.connect(self.address), DIRECT_CONNECTION_SECONDS
+            )
+        except (OSError, TimeoutError):
+            return  # The scheduler relays, as behind a tunnel or in Kubernetes.
+        self._client.rpc.reuse(self.address, comm)
+        self._is_direct = True
+
+    async def request(self, action: Action, *arguments: Any, deadline: float) -> Any:
+        answer = pickle.loads(await self._guarded(self._send(action, arguments), deadline))
+        if isinstance(answer, GatewrightError):
+            raise answer
+        return answer
+
+    async def keep_alive(self) -> None:
+        """Renew the job. A busy device still answers; only a frozen or cut-off worker does not.
+
+        Silence is counted in pings, not by the clock, so a suspended driver blames no one.
+        """
+        interval = self._timeout / PINGS_PER_TIMEOUT
+        while self.lost is None:
+            ping = asyncio.ensure_future(self._ping())
+            try:
+                for _ in range(PINGS_PER_TIMEOUT):
+                    if (await asyncio.wait([ping], timeout=interval))[0]:
+                        break
+                else:
+                    self.drop(f"it did not answer for {self._timeout:g} s")
+            finally:
+                ping.cancel()
+            await asyncio.sleep(interval)
+
+    def drop(self, reason: str) -> None:
+        self.lost = self.lost or reason
+        for call in self._calls:
+            call.cancel()
+
+    async def close(self) -> None:
+        """Free the worker's memory now. If it cannot be told, its lease runs out."""
+        self.drop("the job ended")
+        if self._is_installed:
+            try:
+                await asyncio.wait_for(self._send("close", ()), 1)
+            except (OSError, TimeoutError):
+                return
+
+    async def _ping(self) -> None:
+        try:
+            await (self._send("renew", ()) if self._is_installed else self._relay({"op": "ping"}))
+        except OSError:
+            self.drop("its connection closed")
+
+    async def _guarded(self, work: Awaitable[Any], deadline: float) -> Any:
+        call = asyncio.ensure_future(work)
+        self._calls.add(call)
+        try:
+            if self.lost is None:
+                await asyncio.wait([call], timeout=deadline)
+            if not call.done():
+                self.drop(f"its device gave no result in {deadline:.0f} s")
+            elif not call.cancelled():
+                return call.result()
+        except OSError:
+            self.drop("its connection closed")
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+        raise WorkerLostError(self.lost)
+
+    async def _send(self, action: Action, arguments: tuple[Any, ...]) -> bytes:
+        payload = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
+        message = {"action": action, "job": self._job, "payload": payload}
+        if self._is_direct:
+            return bytes(await getattr(self._client.rpc(self.address), HANDLER)(**message))
+        return bytes(await self._relay({"op": HANDLER, **message}))
+
+    async def _run(self, **message: bytes) -> Any:
+        return await self._relay({"op": "run", **message})
+
+    async def _relay(self, message: dict[str, Any]) -> Any:
+        scheduler = self._client.scheduler
+        if scheduler is None:
+            raise ConnectionError("the client is closed")
+        replies = await scheduler.broadcast(msg=message, workers=[self.address])
+        return replies[self.address]

@@ -1,0 +1,64 @@
+"""Options that several commands share. Field descriptions are the help text everywhere."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, model_validator
+
+from gatewright.storage.errors import InputError
+
+Options = TypeVar("Options", bound=BaseModel)
+
+MAX_LOCAL_WORKERS = 256
+
+
+class Compute(BaseModel):
+    """Where the work runs."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device: str = Field(
+        "auto",
+        description="auto, cpu, gpu, fpga, fpga-sim, reference, or an id from `devices`.",
+    )
+    workers: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_LOCAL_WORKERS,
+        description="Workers to start on this machine. Default: one for each device.",
+    )
+    scheduler: str | None = Field(
+        None, description="Use the workers of this Dask scheduler, such as tls://head:8786."
+    )
+    bitstream: str | None = Field(None, description="The .xclbin file for --device fpga.")
+    device_memory: ByteSize | None = Field(
+        None,
+        gt=0,
+        description="The most data that a worker keeps on its device, such as 4GB; "
+        "the rest is streamed. Default: most of the device's memory.",
+    )
+
+    @model_validator(mode="after")
+    def _one_cluster(self) -> Self:
+        if self.workers is not None and self.scheduler is not None:
+            raise ValueError("--workers starts a local cluster and --scheduler joins one. Give one")
+        return self
+
+
+def checked(options_class: type[Options], arguments: Mapping[str, Any]) -> Options:
+    """Build options from the arguments that belong to them, or name the first wrong one."""
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in arguments.items()
+        if name in options_class.model_fields and value is not None
+    }
+    try:
+        return options_class(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").rstrip(".")
+        if not first["loc"]:
+            raise InputError(f"{reason}.") from None
+        flag = f"--{first['loc'][0]}".replace("_", "-")
+        raise InputError(f"{flag} {first['input']}: {reason}.") from None
