@@ -44,6 +44,8 @@ class Problem:
     row_type: Literal["float32", "uint8"]
     gradient_bound: float
     """No column's sum of s * |x| over the whole dataset exceeds this, nor does the sum of s."""
+    weighted: bool = False
+    """Whether rows come with weights."""
 
     @property
     def shape(self) -> tuple[int, int]:
