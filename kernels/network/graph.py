@@ -65,6 +65,11 @@ class Window:
     """Top, left, bottom, right; never negative."""
     dilations: tuple[int, int] = (1, 1)
 
+    def cells(self, axis: int, positions: int) -> NDArray[np.int64]:
+        """The input row (axis 0) or column (axis 1) for each position and cell of the window."""
+        starts = np.arange(positions) * self.strides[axis] - self.pads[axis]
+        return np.add.outer(starts, np.arange(self.size[axis]) * self.dilations[axis])
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Step:

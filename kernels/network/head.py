@@ -1,0 +1,110 @@
+"""The end of a network: what its output means, and where its classifier begins."""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+from gatewright.kernels.network import graph
+from gatewright.kernels.network.builder import Names
+from gatewright.kernels.network.graph import Layer, Network
+from gatewright.kernels.network.rewriting import drop_dead_layers
+
+OutputKind = Literal["logits", "probabilities", "log_probabilities"]
+
+
+def cut(network: Network, tensor: str) -> Network:
+    """The network whose output is one of this network's layers."""
+    return drop_dead_layers(replace(network, output=tensor))
+
+
+def output_kind(network: Network) -> OutputKind:
+    """Sigmoids count as probabilities: each class has its own, and they need not add up to 1."""
+    producers = {layer.output: layer for layer in network.layers}
+
+    def kind_of(tensor: str) -> OutputKind:
+        layer = producers.get(tensor)
+        activation = getattr(layer, "activation", graph.IDENTITY).kind
+        if activation == "sigmoid":
+            return "probabilities"
+        match layer:
+            case graph.Softmax():
+                return "log_probabilities" if layer.log else "probabilities"
+            case graph.Reshape() | graph.Transpose() | graph.Gather():
+                return kind_of(layer.inputs[0])
+            case graph.Pooling(kind="mean") | graph.Reduce(kind="mean"):
+                if kind_of(layer.inputs[0]) == "probabilities":
+                    return "probabilities"
+            case graph.Activate() if activation == "log":
+                if kind_of(layer.inputs[0]) == "probabilities":
+                    return "log_probabilities"
+            case graph.Activate() if activation == "exp":
+                if kind_of(layer.inputs[0]) == "log_probabilities":
+                    return "probabilities"
+            case graph.Elementwise(operation="divide") if activation == "identity":
+                # A softmax spelt out ends by dividing values by their sum.
+                total = producers.get(layer.inputs[1])
+                is_sum = isinstance(total, graph.Reduce) and total.kind == "sum"
+                if total is not None and is_sum and total.inputs == layer.inputs[:1]:
+                    return "probabilities"
+        return "logits"
+
+    return kind_of(network.output)
+
+
+def feature_network(network: Network) -> Network | None:
+    """The network that gives the classifier's input as one flat row; None if there is no such.
+
+    A classifier that is applied at every position and then averaged, as SqueezeNet's is, has the
+    average of its input as features. A network that ends in pooled features gives those.
+    """
+    tail = _tail(network)
+    last = tail[-1]
+    outputs = math.prod(network.output_shape)
+    if _is_classifier(last, network) and last.shape[0] == outputs:
+        features = cut(network, last.inputs[0])
+        if all(isinstance(layer, graph.Reshape | graph.Transpose) for layer in features.layers):
+            return None
+        return _flattened(features, average=last.shape[1:] != (1, 1))
+    for layer in tail:
+        if isinstance(layer, graph.Pooling) and layer.shape[1:] == (1, 1):
+            if output_kind(network) == "logits":
+                return _flattened(network, average=False)
+            break
+    return None
+
+
+def _tail(network: Network) -> list[Layer]:
+    """The layers from the output back to the first that has weights or joins two branches."""
+    producers = {layer.output: layer for layer in network.layers}
+    tail = [producers[network.output]]
+    while not isinstance(tail[-1], graph.Convolution | graph.Concat):
+        sources = [producers[name] for name in tail[-1].inputs if name in producers]
+        if len(sources) == 2 and sources[1].inputs == (sources[0].output,):
+            sources.pop()  # Values and their own sum or maximum are one branch.
+        if len(sources) != 1:
+            break
+        tail.append(sources[0])
+    return tail
+
+
+def _is_classifier(layer: Layer, network: Network) -> bool:
+    if not isinstance(layer, graph.Convolution) or layer.groups > 1 or len(layer.inputs) > 1:
+        return False
+    return layer.window.size in ((1, 1), network.shapes[layer.inputs[0]][1:])
+
+
+def _flattened(network: Network, *, average: bool) -> Network:
+    names = Names(list(network.shapes))
+    source, shape = network.output, network.output_shape
+    added: list[Layer] = []
+    if average:
+        window = graph.Window(size=(shape[1], shape[2]))
+        pooled, shape = names.fresh("features"), (shape[0], 1, 1)
+        added.append(
+            graph.Pooling(inputs=(source,), output=pooled, shape=shape, kind="mean", window=window)
+        )
+        source = pooled
+    flat = graph.Reshape(
+        inputs=(source,), output=names.fresh("features"), shape=(math.prod(shape),)
+    )
+    return replace(network, layers=(*network.layers, *added, flat), output=flat.output)

@@ -1,0 +1,146 @@
+"""ResNets in Hugging Face's layout, from a folder or from the hub."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+import safetensors
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from gatewright.kernels.network.passes import optimize
+from gatewright.storage.errors import DamagedDataError, InputError, RunError
+from gatewright.storage.locations import Location
+from gatewright.storage.models.hub_configs import (
+    TIMM_ARCHITECTURES,
+    TimmConfig,
+    TransformersConfig,
+    TransformersProcessor,
+)
+from gatewright.storage.models.model import Model, explain_invalid
+from gatewright.storage.models.resnet import build_resnet
+
+CONFIG = "config.json"
+_PROCESSOR = "preprocessor_config.json"
+_WEIGHTS = "model.safetensors"
+_USUAL_SIZE = (224, 224)
+_FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+Finder = Callable[[str], Location | None]
+"""Gives one of a model's files by its name, or None if the model has no such file."""
+Config = TypeVar("Config", bound=BaseModel)
+
+
+class _Kind(BaseModel):
+    architecture: str | None = None
+    model_type: str | None = None
+
+
+def load_folder(folder: Location, source: str, size: tuple[int, int] | None) -> Model:
+    return _load(lambda name: folder / name if (folder / name).exists() else None, source, size)
+
+
+def load_from_hub(model_id: str, size: tuple[int, int] | None) -> Model:
+    return _load(partial(_cached_or_downloaded, model_id), model_id, size)
+
+
+def _cached_or_downloaded(model_id: str, name: str) -> Location | None:
+    """A cached file is used without asking the hub, which may be slow or out of reach."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model_id, name)
+        if cached is not None:
+            # Anything but a path records that the hub has no such file.
+            return Location(cached) if isinstance(cached, str) else None
+        return Location(hf_hub_download(model_id, name))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (
+        errors.HFValidationError,
+        errors.HfHubHTTPError,
+        errors.LocalEntryNotFoundError,
+    ) as error:
+        raise InputError(
+            f"{model_id} is not a file or folder, and Hugging Face gave no model of that name. "
+            "Check the spelling and the connection; a private model needs `hf auth login`."
+        ) from error
+    except OSError as error:
+        raise RunError(f"Could not download {name} of {model_id}: {error}") from error
+
+
+def _load(find: Finder, source: str, size: tuple[int, int] | None) -> Model:
+    def required(name: str) -> Location:
+        file = find(name)
+        if file is None:
+            raise InputError(
+                f"{source} has no {name}. Save the model as safetensors with its configuration, "
+                "or export it to ONNX."
+            )
+        return file
+
+    config_file = required(CONFIG)
+    kind = _parse(_Kind, config_file, source)
+    if kind.architecture in TIMM_ARCHITECTURES:
+        timm = _parse(TimmConfig, config_file, source)
+        weights = _read_weights(required(_WEIGHTS))
+        plan, class_names = timm.plan(), timm.class_names()
+        channels, preprocessing = timm.pretrained_cfg.input_size[0], timm.preprocessing(size)
+    elif kind.model_type == "resnet":
+        config = _parse(TransformersConfig, config_file, source)
+        file = find(_PROCESSOR)
+        processor = _parse(TransformersProcessor, file, source) if file else None
+        weights = _read_weights(required(_WEIGHTS))
+        prefix = "resnet." if any(name.startswith("resnet.") for name in weights) else ""
+        plan, class_names = config.plan(prefix), config.class_names()
+        channels = config.num_channels
+        preprocessing = processor.preprocessing(size) if processor else None
+    else:
+        raise InputError(
+            f"{source} is {kind.architecture or kind.model_type or 'of no known kind'}, and only "
+            f"transformers' ResNets and timm's {', '.join(TIMM_ARCHITECTURES)} load this way. "
+            "Export it to ONNX."
+        )
+
+    size = (preprocessing.crop if preprocessing else size) or _USUAL_SIZE
+    try:
+        network = build_resnet(plan, weights, (channels, *size))
+    except ValueError as error:
+        raise InputError(
+            f"{source} is not the ResNet that its {CONFIG} describes: {error}. Export it to ONNX."
+        ) from error
+    return Model(
+        source=source,
+        network=optimize(network),
+        class_names=class_names if f"{plan.classifier}.weight" in weights else None,
+        preprocessing=preprocessing,
+    )
+
+
+def _parse(form: type[Config], file: Location, source: str) -> Config:
+    try:
+        return form.model_validate_json(file.read_bytes().decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source}: {file.name} is not UTF-8 text. Save it as UTF-8.") from error
+    except ValidationError as error:
+        raise InputError(
+            f"{source}: {file.name} is wrong or not supported ({explain_invalid(error)}). "
+            "Correct it, or export the model to ONNX."
+        ) from error
+
+
+def _read_weights(file: Location) -> dict[str, NDArray[Any]]:
+    try:
+        tensors = safetensors.deserialize(file.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise DamagedDataError(
+            f"{file} is not a whole safetensors file ({error}). Download it again."
+        ) from error
+    # Integers count training batches; a quantised model's weights are then reported as missing.
+    return {
+        name: np.frombuffer(tensor["data"], _FLOAT_TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in tensors
+        if tensor["dtype"] in _FLOAT_TYPES
+    }

@@ -1,0 +1,96 @@
+"""A network together with what is needed to feed it and to read its answer."""
+
+import hashlib
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+from pydantic import ValidationError
+
+from gatewright.kernels.network.graph import Network
+from gatewright.kernels.network.head import OutputKind, cut, feature_network, output_kind
+from gatewright.storage.errors import InputError
+from gatewright.storage.models.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model:
+    source: str
+    """The path or Hugging Face id that the user gave."""
+    network: Network
+    class_names: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    channels_last: bool = False
+    """Whether the network's input is (height, width, channels)."""
+    takes_bytes: bool = False
+    """Whether the file declares a uint8 input: pixels from 0 to 255, passed here as floats."""
+
+    def __post_init__(self) -> None:
+        outputs = math.prod(self.network.output_shape)
+        if self.class_names is not None and len(self.class_names) != outputs:
+            raise InputError(
+                f"{self.source} names {len(self.class_names)} classes but has {outputs} outputs. "
+                "Correct its class names, or remove them."
+            )
+
+    @property
+    def image_shape(self) -> tuple[int, int, int] | None:
+        """(channels, height, width) of the input, or None if it is not a picture."""
+        match self.network.input_shape:
+            case (height, width, channels) if self.channels_last:
+                return channels, height, width
+            case (channels, height, width):
+                return channels, height, width
+            case (height, width):
+                return 1, height, width
+        return None
+
+    @property
+    def output_kind(self) -> OutputKind:
+        """Whether the output is logits, probabilities or their logarithms."""
+        return output_kind(self.network)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the layers and weights, which does not depend on where they are stored."""
+        network = self.network
+        parts: list[object] = [network.input, network.input_shape, network.output]
+        for layer in network.layers:
+            parts.append(type(layer).__name__)
+            parts.extend(getattr(layer, field.name) for field in fields(layer))
+        parts.extend(network.constants.values())
+        digest = hashlib.sha256()
+        for part in parts:
+            if isinstance(part, np.ndarray):
+                digest.update(repr(part.shape).encode())
+                digest.update(np.ascontiguousarray(part).data)
+            else:
+                digest.update(repr(part).encode())
+        return digest.hexdigest()
+
+    def cut_at(self, tensor: str) -> "Model":
+        """The model that ends at a layer's output."""
+        if all(layer.output != tensor for layer in self.network.layers):
+            raise InputError(
+                f"{self.source} has no layer named {tensor!r}. "
+                f"`gatewright inspect {self.source}` lists the layers."
+            )
+        return replace(self, network=cut(self.network, tensor), class_names=None)
+
+    def features(self) -> "Model":
+        """The model that ends before the classifier, with one flat row for each image."""
+        network = feature_network(self.network)
+        if network is None:
+            raise InputError(
+                f"{self.source} does not end in a classifier that follows other layers, so it has "
+                f"no features. `gatewright inspect {self.source}` lists the layers."
+            )
+        return replace(self, network=network, class_names=None)
+
+
+def explain_invalid(error: ValidationError) -> str:
+    """The first thing that is wrong with a model's settings, in a few words."""
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    return f"{place}: {first['msg']}" if place else first["msg"]

@@ -1,0 +1,1 @@
+"""Turns ONNX files into networks."""

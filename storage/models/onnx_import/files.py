@@ -1,0 +1,140 @@
+"""Reads an ONNX file and its external data into a model."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner, version_converter
+from pydantic import TypeAdapter, ValidationError
+
+from gatewright.kernels.network.passes import optimize
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.models.model import Model, explain_invalid
+from gatewright.storage.models.onnx_import.image_input import find_input, settle_input
+from gatewright.storage.models.onnx_import.lowering import (
+    STANDARD_DOMAINS,
+    Lowering,
+    check_operators,
+    needed_nodes,
+)
+from gatewright.storage.models.preprocessing import Preprocessing
+
+PREPROCESSING_KEY = "gatewright.preprocessing"
+CLASS_NAMES_KEY = "gatewright.class_names"
+
+_OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
+
+Entry = TypeVar("Entry")
+
+
+def load_onnx(location: Location, source: str, size: tuple[int, int] | None) -> Model:
+    content = location.read_bytes()
+    try:
+        proto = onnx.load_model_from_string(content)
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.graph.output:
+        if content.startswith(b"version https://git-lfs"):
+            raise DamagedDataError(f"{source} is a Git LFS pointer. Fetch it with `git lfs pull`.")
+        raise DamagedDataError(
+            f"{source} is not an ONNX model, or is cut short. "
+            "Export the model to ONNX, or copy the file again."
+        )
+    del content
+    for tensor in _stored_tensors(proto.graph):
+        if external_data_helper.uses_external_data(tensor):
+            _read_external_data(tensor, location.parent, source)
+    return import_onnx(proto, source, size)
+
+
+def import_onnx(proto: onnx.ModelProto, source: str, size: tuple[int, int] | None = None) -> Model:
+    preprocessing, class_names = _read_metadata(proto, source)
+    if proto.functions:
+        proto = inliner.inline_local_functions(proto)
+    proto, opset = _at_supported_opset(proto, source)
+    nodes = needed_nodes(proto.graph, source)
+    image = find_input(proto.graph, nodes, source)
+    check_operators(nodes, image.name, source)
+    size = size or (preprocessing.crop if preprocessing else None)
+    settled = settle_input(image, nodes, size, source)
+    network = Lowering(proto.graph, opset, image, settled.shape).run(nodes, source)
+    return Model(
+        source=source,
+        network=optimize(network),
+        class_names=class_names,
+        preprocessing=preprocessing,
+        channels_last=settled.channels_last,
+        takes_bytes=image.type.tensor_type.elem_type == onnx.TensorProto.UINT8,
+    )
+
+
+def _stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _read_external_data(tensor: onnx.TensorProto, folder: Location, source: str) -> None:
+    """The onnx package's own reader takes neither URLs nor the links of a Hugging Face cache."""
+    info = external_data_helper.ExternalDataInfo(tensor)
+    relative = PurePosixPath(info.location)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise InputError(
+            f"{source} takes weights from {info.location!r}, outside its own folder. "
+            "Export it again with the weights beside it."
+        )
+    file = folder / info.location
+    start = info.offset or 0
+    if not file.exists() or file.size() < start + (info.length or 0):
+        raise DamagedDataError(
+            f"{source} keeps its weights in {file}, which is missing or cut short. "
+            "Copy that file along with the model."
+        )
+    with file.explain_errors("read"), file.open() as stream:
+        stream.seek(start)
+        tensor.raw_data = stream.read(info.length or -1)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _at_supported_opset(proto: onnx.ModelProto, source: str) -> tuple[onnx.ModelProto, int]:
+    newest = onnx.defs.onnx_opset_version()
+    versions = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
+    opset = max(versions, default=newest)
+    if opset > newest:
+        raise InputError(
+            f"{source} has opset {opset}, and the installed onnx package knows up to {newest}. "
+            "Upgrade onnx, or export with an older opset."
+        )
+    if opset >= _OLDEST_OPSET:
+        return proto, opset
+    try:
+        return version_converter.convert_version(proto, _OLDEST_OPSET), _OLDEST_OPSET
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise InputError(
+            f"{source} has opset {opset}, and onnx cannot convert it. "
+            f"Export it with opset {_OLDEST_OPSET} or later."
+        ) from error
+
+
+def _read_metadata(
+    proto: onnx.ModelProto, source: str
+) -> tuple[Preprocessing | None, tuple[str, ...] | None]:
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+
+    def read(key: str, adapter: TypeAdapter[Entry]) -> Entry | None:
+        try:
+            return adapter.validate_json(metadata[key]) if key in metadata else None
+        except ValidationError as error:
+            raise InputError(
+                f"{source}: the metadata {key!r} is wrong ({explain_invalid(error)}). "
+                "docs/models.md gives its form."
+            ) from error
+
+    return (
+        read(PREPROCESSING_KEY, TypeAdapter(Preprocessing)),
+        read(CLASS_NAMES_KEY, TypeAdapter(tuple[str, ...])),
+    )

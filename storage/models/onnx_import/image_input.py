@@ -1,0 +1,79 @@
+"""Finds an ONNX graph's image input, and settles its layout and size."""
+
+from dataclasses import dataclass
+
+import onnx
+from onnx import TensorProto
+
+from gatewright.kernels.network.graph import Shape
+from gatewright.storage.errors import InputError
+from gatewright.storage.models.onnx_import.shape_operators import FLOAT_TYPES
+from gatewright.storage.models.onnx_import.window_operators import WINDOW_OPERATORS
+
+_PICTURE_CHANNELS = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    shape: Shape
+    """With the batch first: the size that the file fixes, or else 1."""
+    channels_last: bool
+
+
+def find_input(
+    graph: onnx.GraphProto, nodes: list[onnx.NodeProto], source: str
+) -> onnx.ValueInfoProto:
+    """The one input that the nodes read. Older files list their weights as inputs too."""
+    read = {name for node in nodes for name in node.input} | {graph.output[0].name}
+    read -= {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name in read]
+    if len(inputs) != 1:
+        raise InputError(
+            f"{source} needs {len(inputs)} inputs {[value.name for value in inputs]}. "
+            "Export it with the image as its only input."
+        )
+    element_type = inputs[0].type.tensor_type.elem_type
+    if element_type not in (*FLOAT_TYPES, TensorProto.UINT8):
+        raise InputError(
+            f"{source}: the input {inputs[0].name!r} is {TensorProto.DataType.Name(element_type)}. "
+            "Export the model with an input of floats or uint8."
+        )
+    return inputs[0]
+
+
+def settle_input(
+    image: onnx.ValueInfoProto,
+    nodes: list[onnx.NodeProto],
+    size: tuple[int, int] | None,
+    source: str,
+) -> ImageInput:
+    """`size` is the height and width for a file that leaves them open."""
+    # An open length is a name, nothing at all, or -1; it is 0 here.
+    lengths = [max(0, dim.dim_value) for dim in image.type.tensor_type.shape.dim]
+    if not image.type.tensor_type.HasField("shape"):
+        lengths = [0, 0, 0, 0]
+    declared = " x ".join(str(length or "?") for length in lengths) or "a scalar"
+    channels_last = False
+    if len(lengths) == 4:
+        is_read_as_nchw = any(
+            node.op_type in WINDOW_OPERATORS and node.input[0] == image.name for node in nodes
+        )
+        channels_last = (
+            lengths[3] in _PICTURE_CHANNELS
+            and lengths[1] not in _PICTURE_CHANNELS
+            and not is_read_as_nchw
+        )
+        channels, height, width = (3, 1, 2) if channels_last else (1, 2, 3)
+        lengths[channels] = lengths[channels] or 3
+        if size is None and not (lengths[height] and lengths[width]):
+            raise InputError(
+                f"{source} leaves the image size open ({declared}). Give it, as in --size 224."
+            )
+        for axis, length in zip((height, width), size or (), strict=False):
+            lengths[axis] = lengths[axis] or length
+    if not lengths or not all(lengths[1:]):
+        raise InputError(
+            f"{source}: the input {image.name!r} is {declared}. "
+            "Export the model with a batch axis first, and fixed lengths after it."
+        )
+    return ImageInput((lengths[0] or 1, *lengths[1:]), channels_last)
