@@ -1,0 +1,157 @@
+"""Writing results a batch at a time as .csv, .parquet or .npy, whole or not at all."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import check_output_file
+
+ENDINGS = (".csv", ".parquet", ".npy")
+# A spreadsheet computes a cell that starts like this, unless it is a plain number.
+FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+ROW_GROUP_BYTES = 2**25
+
+
+def check_table_output(
+    location: str | os.PathLike[str] | Location,
+    *,
+    overwrite: bool,
+    sources: Iterable[Location] = (),
+) -> None:
+    """Raise now what `writing_table` would raise later."""
+    target = Location(location)
+    if target.suffix not in ENDINGS:
+        raise InputError(
+            f"The ending of {target} picks the form of the output. Use {', '.join(ENDINGS)}."
+        )
+    check_output_file(target, overwrite=overwrite, sources=sources)
+
+
+@contextmanager
+def writing_table(
+    location: str | os.PathLike[str] | Location,
+    *,
+    overwrite: bool = False,
+    sources: Iterable[Location] = (),
+) -> Iterator["TableWriter"]:
+    check_table_output(location, overwrite=overwrite, sources=sources)
+    target = Location(location)
+    with target.writing() as file, closing(TableWriter(file, target.suffix)) as writer:
+        yield writer
+        writer.finish()
+
+
+class TableWriter:
+    """Call `write_array` if `wants_array`, else `write`. The first batch fixes the columns."""
+
+    def __init__(self, file: BinaryIO, ending: str) -> None:
+        self.wants_array = ending == ".npy"
+        self.rows = 0
+        self._file, self._ending = file, ending
+        self._schema: pa.Schema = None
+        self._writer: Any = None
+        self._row_group: list[pa.Table] = []
+        self._row_group_bytes = 0
+        self._array_form: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+
+    def write(self, columns: Mapping[str, Any]) -> None:
+        """Columns are arrays or lists. None, NaN and masked entries become empty cells.
+
+        A column that starts with only None is text, so give numbers as NumPy arrays.
+        """
+        if self.wants_array:
+            raise TypeError("A .npy file takes write_array.")
+        for_spreadsheet = self._ending == ".csv"
+        table = pa.table(
+            [_arrow_column(values, for_spreadsheet) for values in columns.values()],
+            names=[_inert(name) if for_spreadsheet else _encodable(name) for name in columns],
+        )
+        if self._writer is None:
+            self._start(table.schema)
+        table = table.cast(self._schema)
+        self.rows += len(table)
+        if for_spreadsheet:
+            self._writer.write_table(table)
+            return
+        # Readers of Parquet are slow on many small row groups.
+        self._row_group.append(table)
+        self._row_group_bytes += table.nbytes
+        if self._row_group_bytes > ROW_GROUP_BYTES:
+            self._flush()
+
+    def write_array(self, rows: NDArray[Any]) -> None:
+        if not self.wants_array:
+            raise TypeError(f"A {self._ending} file takes write.")
+        if self._array_form is None:
+            self._array_form = rows.shape[1:], rows.dtype
+            self._write_array_header()
+        if (rows.shape[1:], rows.dtype) != self._array_form or rows.dtype.hasobject:
+            raise TypeError(f"Rows of {rows.shape[1:]} {rows.dtype} follow {self._array_form}.")
+        self._file.write(rows.tobytes())
+        self.rows += len(rows)
+
+    def finish(self) -> None:
+        if self.wants_array:
+            # NumPy pads the header so that the row count can grow in place.
+            self._file.seek(0)
+            self._write_array_header()
+        elif self._writer is None:
+            self._start(pa.schema([]))
+        self._flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+    def _start(self, schema: pa.Schema) -> None:
+        self._schema = pa.schema(
+            field.with_type(pa.string()) if pa.types.is_null(field.type) else field
+            for field in schema
+        )
+        if self._ending == ".csv":
+            self._writer = pyarrow.csv.CSVWriter(self._file, self._schema)
+        else:
+            from pyarrow.parquet import ParquetWriter
+
+            self._writer = ParquetWriter(self._file, self._schema)
+
+    def _flush(self) -> None:
+        if self._row_group:
+            self._writer.write_table(pa.concat_tables(self._row_group))
+            self._row_group, self._row_group_bytes = [], 0
+
+    def _write_array_header(self) -> None:
+        shape, dtype = self._array_form or ((), np.dtype(np.float32))
+        header = {"descr": dtype.str, "fortran_order": False, "shape": (self.rows, *shape)}
+        npy_format.write_array_header_1_0(self._file, header)
+
+
+def _arrow_column(values: Any, for_spreadsheet: bool) -> pa.Array:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "buif":
+        return pa.array(values, from_pandas=True)
+    cells = values.tolist() if isinstance(values, np.ndarray) else list(values)
+    convert = _inert if for_spreadsheet else _encodable
+    texts = {cell: convert(cell) for cell in set(cells) if isinstance(cell, str)}
+    return pa.array([texts.get(cell, cell) for cell in cells], from_pandas=True)
+
+
+def _inert(text: str) -> str:
+    """Text that a spreadsheet shows and does not compute."""
+    text = _encodable(text)
+    return f"'{text}" if FORMULA.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 arrives with surrogates, which no table can hold."""
+    return text.encode(errors="backslashreplace").decode()

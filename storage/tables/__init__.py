@@ -1,0 +1,1 @@
+"""Tables: reading the files people have, and the zarr datasets that training runs on."""

@@ -1,0 +1,155 @@
+"""Data in memory: NumPy arrays, pandas frames, and sparse or lazy arrays that can be sliced."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.limits import check_feature_count
+from gatewright.storage.tables.table import (
+    SAMPLE_ROWS,
+    Block,
+    Table,
+    numbered_columns,
+    row_numbers,
+    rows_per_block,
+)
+
+NAME = "X"
+NUMBER_KINDS = "buif"
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """Rows `X`, with labels `y` and row weights. Images and other N-d rows are flattened."""
+
+    X: Any
+    y: Any = None
+    weights: Any = None
+    feature_names: Sequence[str] | None = None
+
+
+Source = str | os.PathLike[str] | Location | Arrays
+
+
+def open_arrays(arrays: Arrays) -> Table:
+    data, names = arrays.X, arrays.feature_names
+    is_frame = hasattr(data, "columns") and hasattr(data, "iloc")
+    if is_frame and names is None and any(isinstance(name, str) for name in data.columns):
+        names = list(data.columns)
+    if is_frame and len(set(data.dtypes)) == 1 and isinstance(data.dtypes.iloc[0], np.dtype):
+        data, is_frame = data.to_numpy(), False
+    if not is_frame:
+        data = _as_array(data)
+
+    mixed = is_frame or data.dtype.kind in "OUST"
+    rows, width = check_matrix(data.shape, np.dtype(float) if mixed else data.dtype, NAME)
+    labels = one_per_row(arrays.y, rows, NAME, "labels")
+    weights = one_per_row(arrays.weights, rows, NAME, "weights")
+    columns = {}
+    if mixed:
+        by_position = data.iloc if is_frame else data.reshape(rows, width)
+        columns = {at: _arrow_column(by_position[:, at]) for at in range(width)}
+    resident = not mixed and isinstance(data, np.ndarray)
+    # A lazy array computes a whole chunk for any part of it, so it is cut where its chunks end.
+    step = rows if resident else getattr(data, "chunksize", [rows_per_block(width)])[0]
+
+    def read(*_: Sequence[int]) -> Iterator[Block]:
+        for start in range(0, rows, max(step, 1)):
+            span = slice(start, min(start + step, rows))
+            yield Block(
+                {at: cells[span] for at, cells in columns.items()} or _dense(data[span], width),
+                row_numbers(start, span.stop - start),
+                None if labels is None else labels[span],
+                None if weights is None else weights[span],
+            )
+
+    return Table(
+        name=NAME,
+        columns=column_names(names, width, NAME),
+        named=names is not None,
+        read=read,
+        sample={at: cells[:SAMPLE_ROWS] for at, cells in columns.items()},
+        has_labels=labels is not None,
+        rows=rows,
+        resident=resident,
+    )
+
+
+def check_matrix(shape: tuple[int, ...], dtype: np.dtype[Any], source: str) -> tuple[int, int]:
+    """The rows and features of an array with this shape."""
+    if len(shape) < 2:
+        raise InputError(
+            f"{source} has the shape {shape}, not rows by features. If these are labels, give the "
+            "rows too; a single feature needs reshape(-1, 1)."
+        )
+    if dtype.kind not in NUMBER_KINDS:
+        raise InputError(f"{source} has the type {dtype}. Convert it to real numbers.")
+    check_feature_count(math.prod(shape[1:]), source)
+    return shape[0], math.prod(shape[1:])
+
+
+def one_per_row(values: Any, rows: int, source: str, what: str) -> NDArray[Any] | None:
+    if values is None:
+        return None
+    if hasattr(values, "isna") and np.asarray(values.isna()).any():
+        values = values.to_numpy(dtype=object, na_value=None)
+    if isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
+        # NumPy would turn a NaN among texts into the text "nan".
+        values = np.array(values, dtype=object)
+    vector = np.asarray(_unmasked(values))
+    if vector.shape not in ((rows,), (rows, 1)):
+        found = f"{len(vector):,} {what}" if vector.ndim == 1 else f"{what} of shape {vector.shape}"
+        raise InputError(f"{source} has {rows:,} rows but {found}. Give one for each row.")
+    return vector.reshape(rows)
+
+
+def column_names(names: Any, width: int, source: str) -> list[str]:
+    if names is None:
+        return numbered_columns(width)
+    if len(names) != width:
+        raise InputError(
+            f"{source} has {width} features but {len(names)} feature names. Give one for each."
+        )
+    return [str(name) for name in names]
+
+
+def _as_array(data: Any) -> Any:
+    if hasattr(data, "tocsr"):
+        return data.tocsr()
+    if hasattr(data, "compute_chunk_sizes"):
+        return data.compute_chunk_sizes() if np.isnan(data.shape).any() else data
+    try:
+        return np.asarray(_unmasked(data))
+    except ValueError as error:
+        raise InputError(f"The rows of {NAME} differ in length. Give each the same.") from error
+
+
+def _unmasked(data: Any) -> Any:
+    if not isinstance(data, np.ma.MaskedArray):
+        return data
+    return np.where(np.ma.getmaskarray(data), np.nan, data.data)
+
+
+def _dense(rows: Any, width: int) -> NDArray[Any]:
+    return np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows).reshape(-1, width)
+
+
+def _arrow_column(values: Any) -> pa.ChunkedArray:
+    try:
+        column = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError):
+        # Numbers and text together. As text, the stray cell is found and named as in a file.
+        column = pa.array([None if _is_missing(value) else str(value) for value in values])
+    return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

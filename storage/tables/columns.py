@@ -1,0 +1,239 @@
+"""Which columns are features, labels and weights, and where they are in another table."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables.cells import CellReader, is_text_type, looks_numeric, quoted
+from gatewright.storage.tables.limits import check_feature_count
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.schema import Schema
+from gatewright.storage.tables.table import Roles, Table
+
+
+class ColumnFinder:
+    """Finds a column by its exact name, or else whatever its letter case and spacing."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._exact: dict[str, list[int]] = defaultdict(list)
+        self._loose: dict[str, list[int]] = defaultdict(list)
+        for position, name in enumerate(table.columns if table.named else []):
+            self._exact[name].append(position)
+            self._loose[_loose(name)].append(position)
+
+    def find(self, name: str) -> int | None:
+        table = self._table
+        if not table.named:
+            valid = name.isdecimal() and 1 <= int(name) <= len(table.columns)
+            return int(name) - 1 if valid else None
+        found = self._exact.get(name) or self._loose.get(_loose(name), [])
+        if len(found) > 1:
+            raise _repeated(table, name)
+        return found[0] if found else None
+
+    def require(self, name: str, option: str) -> int:
+        position = self.find(name)
+        if position is not None:
+            return position
+        table = self._table
+        if table.named:
+            choices = f"Its columns are {listed(table.columns)}."
+        else:
+            choices = f"It has no header, so give a position from 1 to {len(table.columns)}."
+        raise InputError(f"{table.name} has no column {name!r} for {option}. {choices}")
+
+
+def listed(names: Sequence[object], limit: int = 20) -> str:
+    if len(names) <= limit:
+        return ", ".join(map(quoted, names))
+    return f"{listed(names[: limit - 3])}, ... {listed(names[-2:])} ({len(names):,} in all)"
+
+
+def choose_roles(table: Table, options: ShardOptions, *, needs_labels: bool) -> Roles:
+    """The roles in training data."""
+    finder = ColumnFinder(table)
+    label = _label_position(table, finder, options) if needs_labels else None
+    weight = None if options.weight is None else finder.require(options.weight, "--weight")
+    ignored = {finder.require(name, "--ignore") for name in options.ignore}
+    declared = {finder.require(name, "--categorical") for name in options.categorical}
+    for position in (label, weight):
+        if position is not None and (position in ignored or label == weight):
+            raise InputError(
+                f"{table.name}, {table.title(position)}: it can be only one of the label, "
+                "the weight and an ignored column. Check --label, --weight and --ignore."
+            )
+    left_out = {label, weight, *ignored, *table.unused}
+    inputs = [position for position in range(len(table.columns)) if position not in left_out]
+    check_feature_count(len(inputs), table.name)
+    name, count = Counter(table.columns[position] for position in inputs).most_common(1)[0]
+    if count > 1:
+        raise _repeated(table, name)
+    cells = CellReader(table, options)
+    categorical = {at for at in inputs if at in declared or _holds_categories(cells, at)}
+    numeric = [position for position in inputs if position not in categorical]
+    return Roles(numeric, sorted(categorical), label, weight)
+
+
+def _label_position(table: Table, finder: ColumnFinder, options: ShardOptions) -> int | None:
+    if table.has_labels:
+        if options.label is not None:
+            raise InputError(f"The labels of {table.name} are given already. Leave out --label.")
+        return None
+    if options.label is not None:
+        return finder.require(options.label, "--label")
+    if table.is_text and not table.named:
+        return 0
+    if table.name == "X" and not table.named:
+        raise InputError("X has no labels. Pass y as well.")
+    if not table.named:
+        raise InputError(f"{table.name} has no labels. Name the file that holds them: --labels.")
+    raise InputError(
+        f"Name the label column of {table.name} with --label. "
+        f"Its columns are {listed(table.columns)}."
+    )
+
+
+def _holds_categories(cells: CellReader, position: int) -> bool:
+    """Whether most of the first cells are text. The rest are held to that as they are read."""
+    column = cells.table.sample.get(position)
+    if column is None or not is_text_type(column.type):
+        return column is not None and pa.types.is_dictionary(column.type)
+    if len(column) and all(looks_numeric(cell or "") for cell in column[:3].to_pylist()):
+        return False
+    values, codes = cells.distinct(column)
+    is_text = np.array([not looks_numeric(str(value)) for value in values], dtype=bool)
+    present = codes[codes >= 0]
+    return bool(is_text[present].sum() > len(present) / 2)
+
+
+def match_part(part: Table, first: Table, roles: Roles) -> Roles:
+    """The roles that the first part of a source has, in a later part."""
+    widths = [len(table.columns) - len(table.unused) for table in (part, first)]
+    by_name = part.named and first.named
+    if widths[0] != widths[1] or part.has_labels != first.has_labels:
+        raise InputError(
+            f"{part.name} has {widths[0]} columns or other arrays than {first.name}, which has "
+            f"{widths[1]}. All parts need the same columns."
+        )
+    if part.named and not first.named:
+        raise InputError(
+            f"{part.name} seems to have a header, but {first.name} has none. "
+            "Correct its first line, or pass --header or --no-header."
+        )
+    if not by_name:
+        return roles
+    finder = ColumnFinder(part)
+
+    def moved(position: int) -> int:
+        return finder.require(first.columns[position], f"the parts to match {first.name}")
+
+    return Roles(
+        [moved(position) for position in roles.numeric],
+        [moved(position) for position in roles.categorical],
+        None if roles.label is None else moved(roles.label),
+        None if roles.weight is None else moved(roles.weight),
+    )
+
+
+def match_schema(table: Table, schema: Schema, options: ShardOptions) -> Roles:
+    """The roles in test or prediction data, which need not have labels."""
+    trained = schema.columns
+    if table.named and trained.named:
+        inputs, label = _match_names(table, schema, options)
+    else:
+        inputs, label = _match_positions(table, schema, options)
+    pairs = list(zip(trained.inputs, inputs, strict=True))
+    return Roles(
+        [now for before, now in pairs if before not in trained.levels],
+        [now for before, now in pairs if before in trained.levels],
+        None if table.has_labels else label,
+    )
+
+
+def _match_names(
+    table: Table, schema: Schema, options: ShardOptions
+) -> tuple[list[int], int | None]:
+    finder, trained = ColumnFinder(table), schema.columns
+    names = [trained.names[position] for position in trained.inputs]
+    found = {name: finder.find(name) for name in names}
+    # Of the features "a" and "A", a lone column "a" stands for the first only.
+    uses = Counter(found.values())
+    absent = [
+        name
+        for name, position in found.items()
+        if position is None or (uses[position] > 1 and table.columns[position] != name)
+    ]
+    if absent:
+        raise InputError(
+            f"{table.name} lacks {len(absent)} of the model's {len(names)} columns: "
+            f"{listed(absent, 8)}. Add or rename them; it has {listed(table.columns, 8)}."
+        )
+    inputs = [position for position in found.values() if position is not None]
+    label = None if trained.label is None else finder.find(trained.names[trained.label])
+    if options.label is not None and not table.has_labels:
+        label = finder.require(options.label, "--label")
+    return inputs, None if label in uses else label
+
+
+def _match_positions(
+    table: Table, schema: Schema, options: ShardOptions
+) -> tuple[list[int], int | None]:
+    trained = schema.columns
+    present = [at for at in range(len(table.columns)) if at not in table.unused]
+    width, features = len(present), len(trained.inputs)
+    everything = [at for at in range(len(trained.names)) if at not in trained.unused]
+    # Each layout lists what the columns would be, by their position in the training data.
+    layouts = [trained.inputs, everything, [at for at in everything if at != trained.label]]
+    label = None
+    if options.label is not None and not table.has_labels:
+        label = ColumnFinder(table).require(options.label, "--label")
+        present = [at for at in present if at != label]
+    elif trained.label is None and table.is_text and not (table.named or table.has_labels):
+        layouts.append([-1, *trained.inputs])
+    layout = next((layout for layout in layouts if len(layout) == len(present)), None)
+    if layout is None:
+        advice = ", and name a label column with --label" if table.named else ""
+        raise InputError(
+            f"{table.name} has {width} columns, but the model takes {features} features"
+            f"{' and perhaps a label' if table.is_text else ''}. "
+            f"Give the columns that it was trained on{advice}."
+        )
+    where = dict(zip(layout, present, strict=True))
+    if label is None:
+        label = where.get(-1 if trained.label is None else trained.label)
+    if label is None and table.is_text and not (table.named or table.has_labels):
+        _refuse_labels_as_feature(table, schema, options)
+    return [where[position] for position in trained.inputs], label
+
+
+def _refuse_labels_as_feature(table: Table, schema: Schema, options: ShardOptions) -> None:
+    """Labelled rows that lack a feature are as wide as unlabelled ones that lack nothing."""
+    position = min(schema.columns.label or 0, len(table.columns) - 1)
+    values, codes = CellReader(table, options).distinct(table.sample[position])
+    classes = {str(label) for label in schema.classes}
+    like_labels = len(values) > 1 and all(
+        str(value).removesuffix(".0") in classes for value in values
+    )
+    if like_labels and len(codes) >= 5 and not schema.feature_resembles_labels:
+        raise InputError(
+            f"{table.name} has {len(table.columns) - 1} columns beside the labels in "
+            f"{table.title(position)}, but the model takes {len(schema.columns.inputs)} features. "
+            "Give the columns that it was trained on."
+        )
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_.]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _repeated(table: Table, name: str) -> InputError:
+    return InputError(
+        f"{table.name} has more than one column named {quoted(name)}. Rename one, "
+        "or pass --no-header if the first row is data."
+    )

@@ -1,0 +1,157 @@
+"""Reading a dataset. Workers import this, so it stays clear of the file readers."""
+
+import hashlib
+import json
+import os
+import zlib
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import UNFINISHED
+from gatewright.storage.tables.manifest import FORMAT_VERSION, Manifest
+from gatewright.storage.tables.schema import Schema
+
+MANIFEST = "gatewright-dataset.json"
+ROWS, LABELS, WEIGHTS = "X", "y", "weights"
+# The class index of every row of a dataset that has no labels.
+UNLABELLED = -1
+
+
+class Shard(NamedTuple):
+    rows: NDArray[Any]
+    labels: NDArray[np.int32]
+    weights: NDArray[np.float64] | None
+
+    def checksum(self) -> str:
+        """A CRC-32 of each array. zarr alone would read a lost chunk as zeros."""
+        arrays = [np.ascontiguousarray(array) for array in self if array is not None]
+        return "-".join(f"{zlib.crc32(array.data):08x}" for array in arrays)
+
+
+def is_dataset(location: object) -> bool:
+    """Whether this names a dataset, if only an unfinished one. Arrays in memory do not."""
+    if not isinstance(location, str | os.PathLike | Location):
+        return False
+    folder = Location(location)
+    return any((folder / name).exists() for name in (MANIFEST, UNFINISHED, f"{ROWS}/zarr.json"))
+
+
+class Dataset:
+    def __init__(self, location: Location, manifest: Manifest) -> None:
+        self.location = location
+        self.manifest = manifest
+        self._arrays: dict[str, Any] = {}
+
+    @classmethod
+    def open(cls, location: str | os.PathLike[str] | Location) -> Self:
+        folder = Location(location)
+        if (folder / MANIFEST).exists():
+            return cls(folder, _read_manifest(folder / MANIFEST))
+        if is_dataset(folder):
+            raise DamagedDataError(
+                f"{folder} is unfinished: it has no {MANIFEST}. Run `gatewright shard` again."
+            )
+        cause = "is not a dataset" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {cause}. Check the path, or make it with `gatewright shard`.")
+
+    @property
+    def schema(self) -> Schema:
+        return self.manifest.schema
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.manifest.shards)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for datasets with the same shards and meaning, wherever they came from."""
+        content = self.manifest.model_dump(
+            include={
+                "dtype": True,
+                "shards": True,
+                "stored_schema": {"classes", "feature_names", "divide_by"},
+            }
+        )
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def require_trainable(self) -> None:
+        if not self.schema.classes:
+            raise InputError(
+                f"{self.location} has no labels to train on. Make it again with --labels."
+            )
+        require_two_classes(self.manifest, str(self.location))
+
+    def read_shard(self, index: int) -> Shard:
+        """One shard, checked against the manifest. Its arrays may be read-only."""
+        record = self.manifest.shards[index]
+        start = index * self.manifest.shard_rows
+        span = slice(start, start + record.rows)
+        try:
+            with self.location.explain_errors(f"read shard {index} of"):
+                shard = Shard(
+                    self._array(ROWS)[span],
+                    self._array(LABELS)[span],
+                    self._array(WEIGHTS)[span] if self.manifest.weighted else None,
+                )
+        except (ValueError, TypeError, KeyError, RuntimeError) as error:
+            # Each codec fails in its own way on a damaged chunk.
+            if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, ValueError):
+                raise
+            raise self._damaged(index) from error
+        if shard.checksum() != record.checksum:
+            raise self._damaged(index)
+        return shard
+
+    def _array(self, name: str) -> Any:
+        import zarr
+
+        if name not in self._arrays:
+            store = self.location.zarr_store(read_only=True)
+            self._arrays[name] = zarr.open_array(store, path=name, mode="r", zarr_format=3)
+        return self._arrays[name]
+
+    def _damaged(self, index: int) -> DamagedDataError:
+        chunks = [f"{ROWS}/c/{index}/0", f"{LABELS}/c/{index}"]
+        if self.manifest.weighted:
+            chunks.append(f"{WEIGHTS}/c/{index}")
+        lost = [chunk for chunk in chunks if not (self.location / chunk).exists()]
+        cause = f"is missing its chunk {lost[0]}" if lost else "is corrupt"
+        return DamagedDataError(
+            f"{self.location}: shard {index} {cause}. Restore the dataset, or shard it again."
+        )
+
+
+def require_two_classes(manifest: Manifest, source: str) -> None:
+    weights = zip(manifest.schema.classes, manifest.class_weights, strict=True)
+    present = [label for label, weight in weights if weight > 0]
+    if len(present) < 2:
+        rows = "row with a weight above zero" if manifest.weighted else "row"
+        raise InputError(
+            f"{source} has only one class: every {rows} is labelled {present[0]!r}. "
+            "Training needs two or more; check the label column."
+        )
+
+
+def _read_manifest(file: Location) -> Manifest:
+    content = file.read_bytes()
+    try:
+        fields = json.loads(content)
+        newer = fields["format_version"] > FORMAT_VERSION
+        if not newer:
+            manifest = Manifest.model_validate(fields)
+            if sum(shard.rows for shard in manifest.shards) != manifest.rows:
+                raise ValueError("the shards do not add up to the rows")
+            return manifest
+    except (ValueError, TypeError, KeyError) as error:
+        raise DamagedDataError(
+            f"{file} is corrupt. Restore the dataset, or shard it again."
+        ) from error
+    raise InputError(
+        f"{file.parent} has format version {fields['format_version']}, and this Gatewright reads "
+        f"up to {FORMAT_VERSION}. Upgrade Gatewright."
+    )

@@ -1,0 +1,113 @@
+"""LIBSVM files, parsed by scikit-learn a chunk at a time."""
+
+import io
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.cells import quoted
+from gatewright.storage.tables.files import text_chunks
+from gatewright.storage.tables.limits import MAX_FEATURES, check_feature_count
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.schema import Schema
+from gatewright.storage.tables.table import Block, Table, numbered_columns, rows_per_block
+
+CHUNK_CHARACTERS = 2**22
+
+
+def open_libsvm(files: list[Location], options: ShardOptions, schema: Schema | None) -> list[Table]:
+    """Parts share their columns: the training data's, or else all that the parts use."""
+    first_index = None if schema is None else schema.first_index
+    highest = 0
+    if first_index is None:
+        first_index = 1
+        for file in files:
+            for _, matrix, _ in _parsed_chunks(file, options, range(MAX_FEATURES + 1)):
+                first_index = int(matrix.indices.min(initial=first_index))
+                highest = int(matrix.indices.max(initial=highest))
+    width = highest + 1 - first_index if schema is None else len(schema.columns.inputs)
+    check_feature_count(width, str(files[0]))
+    return [
+        Table(
+            name=str(file),
+            columns=numbered_columns(width, first_index),
+            named=False,
+            read=partial(_blocks, file, options, range(first_index, first_index + width)),
+            has_labels=True,
+            unit="line",
+            first_index=first_index,
+        )
+        for file in files
+    ]
+
+
+def _blocks(
+    file: Location, options: ShardOptions, indices: range, *_: Sequence[int]
+) -> Iterator[Block]:
+    step = rows_per_block(len(indices))
+    for numbers, matrix, labels in _parsed_chunks(file, options, indices):
+        matrix.resize(len(numbers), indices.stop)
+        for start in range(0, len(numbers), step):
+            span = slice(start, start + step)
+            yield Block(matrix[span, indices.start :].toarray(), numbers[span], labels[span])
+
+
+def _parsed_chunks(
+    file: Location, options: ShardOptions, indices: range
+) -> Iterator[tuple[list[int], Any, Any]]:
+    """The line numbers, sparse matrix and labels of each chunk."""
+    for first, lines in text_chunks(file, options, CHUNK_CHARACTERS):
+        numbers = [first + at for at, line in enumerate(lines) if line.partition("#")[0].strip()]
+        if not numbers:
+            continue
+        try:
+            matrix, labels = _parse(lines)
+        except (ValueError, OverflowError) as error:
+            raise _name_bad_line(file, first, lines) from error
+        outside = (matrix.indices < indices.start) | (matrix.indices >= indices.stop)
+        if outside.any():
+            entry = outside.argmax()
+            line = numbers[matrix.indptr.searchsorted(entry, side="right") - 1]
+            raise _bad_index(f"{file}, line {line}", matrix.indices[entry], indices)
+        yield numbers, matrix, labels
+
+
+def _parse(lines: list[str]) -> Any:
+    from sklearn.datasets import load_svmlight_file
+
+    return load_svmlight_file(io.BytesIO("\n".join(lines).encode()), zero_based=True)
+
+
+def _name_bad_line(file: Location, first: int, lines: list[str]) -> InputError:
+    low, high = 0, len(lines)
+    cause: Exception | None = None
+    while high - low > 1 or cause is None:
+        middle = (low + high + 1) // 2
+        try:
+            _parse(lines[low:middle])
+            low = middle
+        except (ValueError, OverflowError) as error:
+            high, cause = middle, error
+    if isinstance(cause, OverflowError):
+        return InputError(
+            f"{file}, line {first + low}: an index is beyond the limit of {MAX_FEATURES:,} "
+            "features. Number the features from 1."
+        )
+    return InputError(
+        f"{file}, line {first + low}: {quoted(lines[low])} is not LIBSVM ({str(cause)[:80]}). "
+        "Write a numeric label, then index:value pairs with rising indices."
+    )
+
+
+def _bad_index(place: str, index: int, indices: range) -> InputError:
+    if index > MAX_FEATURES:
+        return InputError(
+            f"{place}: index {index} is beyond the limit of {MAX_FEATURES:,} features. "
+            "Number the features from 1."
+        )
+    return InputError(
+        f"{place}: index {index} is not among the model's features, {indices[0]} to {indices[-1]}. "
+        f"Remove it, or add {index}:0 to a training row and train again."
+    )

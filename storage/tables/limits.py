@@ -1,0 +1,21 @@
+"""The largest inputs that are read. Anything past them is refused before memory is taken for it."""
+
+from gatewright.storage.errors import InputError
+
+MAX_FEATURES = 1_000_000
+MAX_CLASSES = 50_000
+MAX_LEVELS = 10_000
+MAX_LINE_CHARACTERS = 32_000_000
+# Sums of squares of such values still fit a float64.
+MAX_MAGNITUDE = 1e100
+MAX_SHARDS = 100_000
+MAX_SHARD_BYTES = 2**30
+
+
+def check_feature_count(count: int, source: str) -> None:
+    if count > MAX_FEATURES:
+        raise InputError(
+            f"{source} has {count:,} features, and the limit is {MAX_FEATURES:,}. Use fewer."
+        )
+    if count == 0:
+        raise InputError(f"{source} has no feature columns. Check the file and its delimiter.")

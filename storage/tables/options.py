@@ -1,0 +1,104 @@
+"""What a user can say about a source. Cheap to import, because the command line needs it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from gatewright.storage.errors import InputError
+
+Format = Literal["text", "dat", "libsvm", "parquet", "idx", "npz", "npy"]
+MissingRule = Literal["error", "drop", "mean"]
+
+DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
+MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?")
+
+
+class ShardOptions(BaseModel):
+    """How to read a source and cut it into shards."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    label: str | None = Field(
+        default=None, description="Label column: its name, or its position from 1 without a header."
+    )
+    labels: str | None = Field(
+        default=None, description="File that holds the labels: IDX, .npy, or one on each line."
+    )
+    shard_rows: int | None = Field(
+        default=None, ge=1, description="Rows in a shard. By default it follows from the data."
+    )
+    divide_by: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, description="Divide every feature by this."
+    )
+    ignore: tuple[str, ...] = Field(default=(), description="Columns to leave out.")
+    categorical: tuple[str, ...] = Field(
+        default=(), description="Columns to one-hot encode, besides those that hold only text."
+    )
+    weight: str | None = Field(default=None, description="Column of row weights.")
+    missing: MissingRule = Field(
+        default="error", description="On a missing cell: stop, drop the row, or use the mean."
+    )
+    missing_markers: tuple[str, ...] = Field(
+        default=MISSING_MARKERS, description="Texts that mean a missing cell, besides an empty one."
+    )
+    encoding: str = Field(default="utf-8", description="Encoding of a text file.")
+    delimiter: str | None = Field(
+        default=None, description="One character, 'tab' or 'space'. By default it is recognised."
+    )
+    decimal: Literal[".", ","] = Field(default=".", description="Decimal mark of a text file.")
+    header: bool | None = Field(
+        default=None, description="Whether the first row names the columns. Usually recognised."
+    )
+    skip_rows: int = Field(default=0, ge=0, description="Lines to skip at the top of a text file.")
+    format: Format | None = Field(
+        default=None, description="Kind of file. By default it is recognised from the content."
+    )
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = first["msg"].removeprefix("Value error, ")
+            flag = _flag(str(first["loc"][0]))
+            raise InputError(f"{flag} cannot be {first['input']!r}. {cause}.") from None
+
+    def given(self) -> list[str]:
+        """The options that differ from their defaults, as the command line spells them."""
+        return [_flag(name) for name in self.model_dump(exclude_defaults=True)]
+
+    @field_validator("ignore", "categorical", "missing_markers", mode="before")
+    @classmethod
+    def _accept_one(cls, value: object) -> object:
+        return (value,) if isinstance(value, str | int) else value
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _accept_path(cls, value: object) -> str | None:
+        return None if value is None else str(value)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str) -> str:
+        try:
+            "a".encode(value)
+        except LookupError:
+            raise ValueError("Name an encoding such as utf-8, cp1252 or utf-16") from None
+        return value
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        value = DELIMITER_NAMES.get(value, value)
+        if len(value) != 1 or not value.isascii() or value in '"\r\n\0':
+            raise ValueError("Give one ASCII character, 'tab' or 'space'")
+        return value
+
+
+DEFAULT_OPTIONS = ShardOptions()
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,64 @@
+"""What a model must remember of its training data to read further data the same way."""
+
+from pydantic import BaseModel, ConfigDict
+
+from gatewright.storage.tables.options import DEFAULT_OPTIONS, ShardOptions
+
+Label = bool | int | str
+Level = bool | int | float | str
+
+# Options that describe the values. The others describe one file, and the next may differ.
+INHERITED_OPTIONS = {"missing", "missing_markers", "encoding", "decimal", "header"}
+
+
+class SourceColumns(BaseModel):
+    """The columns of a source, and which of them became features. Positions count from 0."""
+
+    model_config = ConfigDict(frozen=True)
+
+    names: list[str]
+    # False when the source had no names of its own, so that only positions can be matched.
+    named: bool
+    inputs: list[int]
+    label: int | None = None
+    # Row names and empty columns, which the same rows in another file may not have.
+    unused: list[int] = []
+    # The levels of each one-hot column. The first has no feature: it is the reference.
+    levels: dict[int, list[Level]] = {}
+
+    def feature_names(self) -> list[str]:
+        features = []
+        for position in self.inputs:
+            # Unnamed columns are numbered without the label, as in an array of the same rows.
+            after_label = not self.named and self.label is not None and position > self.label
+            name = self.names[position - after_label]
+            if position in self.levels:
+                features += [f"{name}={level}" for level in self.levels[position][1:]]
+            else:
+                features.append(name)
+        return features
+
+
+class Schema(BaseModel):
+    """`classes` and `feature_names` are enough for data that is matched by position."""
+
+    model_config = ConfigDict(frozen=True)
+
+    classes: list[Label]
+    feature_names: list[str]
+    divide_by: float = 1.0
+    source: SourceColumns | None = None
+    options: ShardOptions = DEFAULT_OPTIONS
+    # What stands in for a missing value of each feature, in stored units.
+    means: list[float] | None = None
+    # The LIBSVM index of the first feature, 0 or 1.
+    first_index: int | None = None
+    # Whether the feature next to the label column usually holds a value that is also a class.
+    feature_resembles_labels: bool = True
+
+    @property
+    def columns(self) -> SourceColumns:
+        if self.source is not None:
+            return self.source
+        inputs = list(range(len(self.feature_names)))
+        return SourceColumns(names=self.feature_names, named=False, inputs=inputs)

@@ -1,0 +1,155 @@
+"""Making a dataset: one pass reads and checks the source, and a second writes the shards."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import writing_folder
+from gatewright.storage.tables.arrays import Source
+from gatewright.storage.tables.dataset import (
+    MANIFEST,
+    Dataset,
+    Shard,
+    is_dataset,
+    require_two_classes,
+)
+from gatewright.storage.tables.features import FeatureLayout, narrowest_type
+from gatewright.storage.tables.manifest import ColumnStatistics, Manifest
+from gatewright.storage.tables.options import DEFAULT_OPTIONS, ShardOptions
+from gatewright.storage.tables.scan import Scan
+from gatewright.storage.tables.schema import INHERITED_OPTIONS, Level, Schema, SourceColumns
+from gatewright.storage.tables.sources import open_tables, source_files, source_name
+from gatewright.storage.tables.spool import Spool
+from gatewright.storage.tables.store import choose_shard_rows, store_shards
+from gatewright.storage.tables.table import Table
+from gatewright.storage.tables.text_layout import no_rows
+
+Progress = Callable[[int, int | None], None]
+
+
+def write_dataset(
+    source: Source,
+    location: str | os.PathLike[str] | Location,
+    options: ShardOptions = DEFAULT_OPTIONS,
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Dataset:
+    """Shard a source for training. `progress` counts rows."""
+    name = source_name(source)
+    if is_dataset(source):
+        Dataset.open(name)
+        raise InputError(f"{name} is a dataset already. Train on it, or shard its source again.")
+    return write_tables(
+        open_tables(source, options),
+        Location(location),
+        options,
+        name=name,
+        sources=source_files(source, options.labels),
+        overwrite=overwrite,
+        for_training=True,
+        progress=progress,
+    )
+
+
+def write_tables(
+    tables: Iterator[Table],
+    target: Location,
+    options: ShardOptions,
+    *,
+    name: str,
+    sources: Sequence[Location],
+    overwrite: bool,
+    for_training: bool,
+    progress: Progress | None = None,
+    provenance: Mapping[str, Any] | None = None,
+) -> Dataset:
+    output = writing_folder(
+        target, manifest=MANIFEST, kind="dataset", overwrite=overwrite, sources=sources
+    )
+    with output as folder, closing(Spool(folder.local_path)) as spool:
+        first = next(tables)
+        scan = Scan(first, options, spool, needs_labels=for_training)
+        for table in chain([first], tables):
+            for rows in scan.read(table):
+                if progress is not None:
+                    progress(rows, first.rows if table is first and first.name == name else None)
+        if scan.rows == 0 and scan.dropped_rows:
+            raise InputError(
+                f"Every row of {name} has a missing cell. Pass --ignore for the columns that are "
+                "mostly empty, or --missing mean."
+            )
+        if scan.rows == 0:
+            raise no_rows(name)
+        manifest = _write_shards(scan, folder, dict(provenance or {}))
+        if manifest.total_weight == 0:
+            raise InputError(f"Every weight of {name} is zero. Some rows need a positive weight.")
+        if for_training:
+            require_two_classes(manifest, name)
+        (folder / MANIFEST).write_bytes(manifest.model_dump_json().encode())
+    if progress is not None:
+        progress(scan.rows + scan.dropped_rows, scan.rows + scan.dropped_rows)
+    return Dataset(target, manifest)
+
+
+def _write_shards(scan: Scan, folder: Location, provenance: dict[str, Any]) -> Manifest:
+    scan.classes.refuse_stray_text()
+    classes, class_index = scan.classes.finish()
+    columns, level_indices = scan.columns()
+    layout = FeatureLayout(columns)
+    fill = scan.fill(layout, level_indices)
+    dtype = scan.dtype if fill is None else narrowest_type(fill[None], scan.dtype)
+    shard_rows = choose_shard_rows(
+        scan.rows, layout.width * dtype.itemsize, scan.options.shard_rows
+    )
+
+    def shards() -> Iterator[Shard]:
+        for piece in scan.spool.in_pieces_of(shard_rows):
+            levels = np.empty_like(piece.levels)
+            for at, index in enumerate(level_indices):
+                levels[:, at] = index[piece.levels[:, at]]
+            rows = layout.rows(piece.numbers, levels, dtype, fill)
+            yield Shard(rows, class_index[piece.labels], piece.weights if scan.weighted else None)
+
+    stored = store_shards(folder, shards(), scan.rows, len(classes))
+    schema = Schema(
+        classes=classes,  # type: ignore[arg-type]  # Fractional labels were refused.
+        feature_names=columns.feature_names(),
+        divide_by=scan.options.divide_by or 1.0,
+        source=columns,
+        options=ShardOptions(**scan.options.model_dump(include=INHERITED_OPTIONS)),
+        means=(stored.statistics.mean if fill is None else fill).tolist(),
+        first_index=scan.first.first_index,
+        feature_resembles_labels=_resembles_labels(columns, stored.statistics, classes),
+    )
+    return Manifest(
+        rows=scan.rows,
+        total_weight=stored.total_weight,
+        dtype=dtype.name,  # type: ignore[arg-type]
+        weighted=bool(scan.weighted),
+        shard_rows=shard_rows,
+        dropped_rows=scan.dropped_rows,
+        notes=scan.notes(columns),
+        provenance=provenance,
+        class_counts=stored.class_counts,
+        class_weights=stored.class_weights,
+        schema=schema,
+        statistics=stored.statistics,
+        shards=stored.shards,
+    )
+
+
+def _resembles_labels(
+    columns: SourceColumns, statistics: ColumnStatistics, classes: list[Level]
+) -> bool:
+    """Whether the feature that moves into the label's place in an unlabelled file could be one."""
+    if columns.levels or len(columns.inputs) + 1 < len(columns.names):
+        return True
+    feature = min(columns.label or 0, len(columns.inputs) - 1)
+    return bool(statistics.median[feature] in classes)

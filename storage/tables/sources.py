@@ -1,0 +1,125 @@
+"""Opening any source as tables, one for each of its parts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.arrays import Arrays, Source, open_arrays
+from gatewright.storage.tables.binary import StoredArray, open_array, open_npz
+from gatewright.storage.tables.cells import as_number, clean_text
+from gatewright.storage.tables.files import binary_format, file_format, find_parts, text_chunks
+from gatewright.storage.tables.libsvm import open_libsvm
+from gatewright.storage.tables.options import Format, ShardOptions
+from gatewright.storage.tables.schema import Schema
+from gatewright.storage.tables.table import Block, Table
+from gatewright.storage.tables.text import open_text
+from gatewright.storage.tables.text_layout import no_rows
+
+
+def source_files(source: Source, labels: object = None) -> list[Location]:
+    """Every file that reading would open, so that no output replaces one."""
+    files = [] if isinstance(source, Arrays) else find_parts(Location(source))
+    return files if labels is None else [*files, Location(str(labels))]
+
+
+def source_name(source: Source) -> str:
+    return "X" if isinstance(source, Arrays) else str(Location(source))
+
+
+def open_tables(
+    source: Source, options: ShardOptions, schema: Schema | None = None
+) -> Iterator[Table]:
+    """At least one table. `schema` is the training data's, when this is further data."""
+    if isinstance(source, Arrays):
+        tables = iter([open_arrays(source)])
+    else:
+        tables = _open_files(Location(source), options, schema)
+    if options.labels is None:
+        return tables
+    return _with_labels(tables, Location(options.labels), options, source_name(source))
+
+
+def _open_files(source: Location, options: ShardOptions, schema: Schema | None) -> Iterator[Table]:
+    kinds = {file: kind for file in find_parts(source) if (kind := file_format(file, options))}
+    if not kinds:
+        raise no_rows(str(source))
+    examples = {kind: file.name for file, kind in kinds.items()}
+    if len(examples) > 1:
+        found = " and ".join(f"{kind} ({name})" for kind, name in examples.items())
+        raise InputError(f"{source} mixes {found} files. Name one kind with a pattern like *.csv.")
+    if "libsvm" in examples:
+        yield from open_libsvm(list(kinds), options, schema)
+        return
+    known_names = {options.label or "", options.weight or "", *options.ignore, *options.categorical}
+    if schema is not None and schema.columns.named:
+        known_names.update(schema.columns.names)
+    for file, kind in kinds.items():
+        yield _open_file(file, kind, options, known_names - {""})
+
+
+def _open_file(file: Location, kind: Format, options: ShardOptions, names: set[str]) -> Table:
+    if kind == "parquet":
+        from gatewright.storage.tables.parquet import open_parquet
+
+        return open_parquet(file)
+    if kind == "npz":
+        return open_npz(file)
+    if kind in ("idx", "npy"):
+        return open_array(file)
+    return open_text(file, options, names, is_dat=kind == "dat")
+
+
+def _with_labels(
+    tables: Iterator[Table], file: Location, options: ShardOptions, source: str
+) -> Iterator[Table]:
+    labels = _read_labels(file, options)
+    used = 0
+
+    def mismatch(rows: str) -> InputError:
+        return InputError(
+            f"{file} has {len(labels):,} labels but {source} has {rows} rows. "
+            "Give the label file that belongs to it, with one label for each row."
+        )
+
+    def labelled(table: Table) -> Table:
+        def read(numeric: Sequence[int], other: Sequence[int]) -> Iterator[Block]:
+            nonlocal used
+            for block in table.read(numeric, other):
+                used += len(block)
+                if used > len(labels):
+                    raise mismatch(f"at least {max(used, table.rows or 0):,}")
+                yield replace(block, labels=labels[used - len(block) : used])
+
+        if table.has_labels:
+            raise InputError(f"{table.name} has labels of its own. Leave out --labels.")
+        return replace(table, read=read, has_labels=True)
+
+    yield from map(labelled, tables)
+    if used != len(labels):
+        raise mismatch(f"{used:,}")
+
+
+def _read_labels(file: Location, options: ShardOptions) -> NDArray[Any]:
+    if binary_format(file):
+        array = StoredArray.open(file)
+        if array.shape[1:] not in ((), (1,)):
+            raise InputError(
+                f"{file} has the shape {array.shape}, not one label for each row. "
+                "Check that the rows and the labels are not swapped."
+            )
+        return array.whole().reshape(-1)
+    chunks = text_chunks(file, options.model_copy(update={"skip_rows": 0}), 2**20)
+    texts = [clean_text(line) for _, lines in chunks for line in lines if line.strip()]
+    numbers = {text: as_number(text) for text in {*texts[1:]} - {*options.missing_markers}}
+    if not numbers or None in numbers.values():
+        values = [None if text in options.missing_markers else text for text in texts]
+        return np.array(values, dtype=object)
+    # Text above numbers is a header.
+    first = as_number(texts[0])
+    top = [] if first is None and texts[0] not in options.missing_markers else [first]
+    return np.array([*top, *map(numbers.get, texts[1:])], dtype=object)

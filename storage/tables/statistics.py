@@ -1,0 +1,139 @@
+"""Column statistics in float64. The order of every sum is fixed by the rows alone."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.tables.dataset import Shard
+from gatewright.storage.tables.manifest import ColumnStatistics
+
+Floats = NDArray[np.float64]
+
+# A tile of this many float64 values stays in the cache while it is read several times.
+TILE_VALUES = 2**16
+SAMPLE_VALUES = 2**20
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Squares are summed about the mean, so that offsets such as Unix times cost no digits."""
+
+    weight: float
+    mean: Floats
+    squares: Floats
+
+    @classmethod
+    def of(cls, rows: NDArray[Any], weights: Floats | None) -> Self:
+        # einsum rather than BLAS, whose order of summation depends on its threads.
+        values = rows.astype(np.float64)
+        if weights is None:
+            mean = np.einsum("ij->j", values) / len(values)
+            values -= mean
+            return cls(len(values), mean, np.einsum("ij,ij->j", values, values))
+        total = float(weights.sum())
+        mean = np.einsum("i,ij->j", weights, values) / (total or 1.0)
+        values -= mean
+        return cls(total, mean, np.einsum("i,ij->j", weights, np.square(values, out=values)))
+
+    def merged(self, other: "Moments") -> "Moments":
+        if other.weight == 0:
+            return self
+        weight = self.weight + other.weight
+        share = other.weight / weight
+        step = other.mean - self.mean
+        squares = self.squares + other.squares + step * step * (self.weight * share)
+        return Moments(weight, self.mean + step * share, squares)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the statistics need to know of some consecutive rows."""
+
+    plain: Moments
+    weighted: Moments
+    minimum: Floats
+    maximum: Floats
+    squared_weights: float
+    whole_weights: bool
+
+    @classmethod
+    def of(cls, shard: Shard) -> Self:
+        rows, _, weights = shard
+        plain = _moments_by_tile(rows, None)
+        return cls(
+            plain,
+            plain if weights is None else _moments_by_tile(rows, weights),
+            rows.min(axis=0).astype(np.float64),
+            rows.max(axis=0).astype(np.float64),
+            len(rows) if weights is None else float(np.square(weights).sum()),
+            weights is None or bool((weights == np.floor(weights)).all()),
+        )
+
+    def merged(self, other: "Summary") -> "Summary":
+        return Summary(
+            self.plain.merged(other.plain),
+            self.weighted.merged(other.weighted),
+            np.minimum(self.minimum, other.minimum),
+            np.maximum(self.maximum, other.maximum),
+            self.squared_weights + other.squared_weights,
+            self.whole_weights and other.whole_weights,
+        )
+
+    def statistics(self, sample: NDArray[Any]) -> ColumnStatistics:
+        median, spread = _median_and_spread(sample)
+        largest_deviation = np.maximum(self.maximum - median, median - self.minimum)
+        total = self.weighted.weight
+        # Whole weights count repeated rows. Others are relative, and their scale must not matter.
+        correction = 1.0 if self.whole_weights else self.squared_weights / total
+        return ColumnStatistics(
+            mean=np.clip(self.plain.mean, self.minimum, self.maximum),
+            std=self._std(self.plain, 1.0),
+            minimum=self.minimum,
+            maximum=self.maximum,
+            median=median,
+            spread=np.where(spread > 0, spread, largest_deviation),
+            weighted_mean=np.clip(self.weighted.mean, self.minimum, self.maximum),
+            weighted_std=self._std(self.weighted, correction),
+        )
+
+    def _std(self, moments: Moments, correction: float) -> Floats:
+        freedom = moments.weight - correction
+        if freedom <= 0:
+            return np.zeros_like(moments.mean)
+        return np.where(self.minimum == self.maximum, 0.0, np.sqrt(moments.squares / freedom))
+
+
+def sample_positions(rows: int, features: int) -> NDArray[np.int64]:
+    """Sorted row numbers, spread evenly but with no period that the data could share."""
+    count = min(max(SAMPLE_VALUES // features, 64), 8192)
+    if rows <= count:
+        return np.arange(rows)
+    return np.unique((np.arange(count) * GOLDEN_RATIO % 1 * rows).astype(np.int64))
+
+
+def _moments_by_tile(rows: NDArray[Any], weights: Floats | None) -> Moments:
+    step = max(TILE_VALUES // rows.shape[1], 32)
+    tiles = [slice(start, start + step) for start in range(0, len(rows), step)]
+    moments = (Moments.of(rows[tile], None if weights is None else weights[tile]) for tile in tiles)
+    return reduce(Moments.merged, moments)
+
+
+def _median_and_spread(sample: NDArray[Any]) -> tuple[Floats, Floats]:
+    columns = np.array(sample.T, dtype=np.float64, order="C")
+    columns.sort(axis=1)
+    median = _median_from(columns, np.zeros(len(columns), dtype=np.int64))
+    columns -= median[:, None]
+    np.abs(columns, out=columns).sort(axis=1)
+    zeros = np.count_nonzero(columns == 0, axis=1)
+    return median, _median_from(columns, np.minimum(zeros, len(sample) - 1))
+
+
+def _median_from(ordered: Floats, first: NDArray[np.int64]) -> Floats:
+    """The median of each sorted row, from its entry `first` on."""
+    each, ends = np.arange(len(ordered)), first + ordered.shape[1]
+    median: Floats = (ordered[each, (ends - 1) // 2] + ordered[each, ends // 2]) / 2
+    return median

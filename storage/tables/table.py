@@ -1,0 +1,99 @@
+"""What every reader gives: a table's columns, and its rows in blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Column: TypeAlias = NDArray[Any] | pa.ChunkedArray
+
+BLOCK_VALUES = 2**21
+SAMPLE_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows: a matrix of numbers, or Arrow columns by their position in the table."""
+
+    cells: NDArray[Any] | dict[int, pa.ChunkedArray]
+    # The line or row number of each row, from 1.
+    places: Sequence[int]
+    labels: Column | None = None
+    weights: NDArray[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def column(self, position: int) -> Column:
+        if isinstance(self.cells, np.ndarray):
+            return self.cells[:, position]
+        return self.cells[position]
+
+
+# Takes the positions of the number columns and of the other columns that are needed.
+BlockReader = Callable[[Sequence[int], Sequence[int]], Iterator[Block]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """One file, or arrays in memory."""
+
+    name: str
+    columns: list[str]
+    named: bool
+    read: BlockReader
+    # The first cells of each column, by position. Empty for a matrix of numbers.
+    sample: dict[int, pa.ChunkedArray] = field(default_factory=dict)
+    # Whether the blocks carry the labels, so that no column does.
+    has_labels: bool = False
+    # Whether the cells were parsed from text, where "1" is a number and "NA" is missing.
+    is_text: bool = False
+    unit: str = "row"
+    rows: int | None = None
+    # Whether the blocks are views of the caller's memory, which need not be copied.
+    resident: bool = False
+    # Row names and empty columns, which are never features.
+    unused: frozenset[int] = frozenset()
+    first_index: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def title(self, position: int) -> str:
+        return f"column {self.columns[position]!r}" if self.named else f"column {position + 1}"
+
+    def option_value(self, position: int) -> str:
+        """How an option names a column."""
+        return repr(self.columns[position]) if self.named else str(position + 1)
+
+    def place(self, block: Block, row: int, position: int | None = None) -> str:
+        where = f"{self.name}, {self.unit} {block.places[row]}"
+        return where if position is None else f"{where}, {self.title(position)}"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions in one table. `numeric` and `categorical` are in the order of the features."""
+
+    numeric: list[int]
+    categorical: list[int]
+    label: int | None
+    weight: int | None = None
+
+    def wanted(self) -> tuple[list[int], list[int]]:
+        """The columns to read as numbers, and the others that are needed."""
+        numeric = self.numeric if self.weight is None else [*self.numeric, self.weight]
+        return numeric, self.categorical if self.label is None else [*self.categorical, self.label]
+
+
+def numbered_columns(count: int, first: int = 1) -> list[str]:
+    return [f"x{number}" for number in range(first, first + count)]
+
+
+def rows_per_block(columns: int) -> int:
+    return max(BLOCK_VALUES // max(columns, 1), 1)
+
+
+def row_numbers(start: int, count: int) -> range:
+    return range(start + 1, start + count + 1)

@@ -1,0 +1,182 @@
+"""Delimited text and InAccel's .dat rows, parsed by pyarrow a chunk at a time."""
+
+import csv
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.csv
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.files import text_chunks
+from gatewright.storage.tables.limits import MAX_FEATURES, check_feature_count
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.table import SAMPLE_ROWS, Block, Table, numbered_columns
+from gatewright.storage.tables.text_layout import Layout, find_layout, single_spaced
+
+# A line of only these is an empty row, as spreadsheets write below a table.
+BLANK = ' \t,;|"\x1a'
+DAT_SEPARATORS = str.maketrans(",()[]=", "      ")
+LAYOUT_ROWS = 100
+SAMPLE_CHARACTERS = 2**19
+ROW_NAMES = ("", "Unnamed: 0", "rownames")
+
+Lines = tuple[Sequence[int], list[str]]
+
+
+def open_text(
+    file: Location, options: ShardOptions, known_names: Collection[str], *, is_dat: bool
+) -> Table:
+    if is_dat:
+        options = options.model_copy(update={"delimiter": " ", "header": bool(options.header)})
+    head: list[str] = []
+    for _, lines in islice(_filled_lines(file, options, SAMPLE_CHARACTERS, is_dat), 3):
+        head += lines
+        if len(head) >= LAYOUT_ROWS:
+            break
+    layout = find_layout(str(file), head[:LAYOUT_ROWS], options, known_names)
+    # The label and a few ignored columns do not count against the limit.
+    if layout.width > 2 * MAX_FEATURES:
+        check_feature_count(layout.width, str(file))
+    reader = _TextReader(file, options, layout, is_dat)
+    sample = reader.sample()
+
+    names = layout.names or numbered_columns(layout.width)
+    notes = []
+    if layout.title_lines:
+        notes.append(f"Skipped {layout.title_lines} line(s) above the header of {file.name}.")
+    nameless = [at for at in sample if layout.names is None or not names[at]]
+    if layout.names is None:
+        # Without a header, only a delimiter at the end of each line makes a column that is none.
+        nameless = nameless[-1:]
+    unused = {at for at in nameless if not "".join(sample[at].to_pylist()).strip()}
+    if names[0] in ROW_NAMES and 0 not in unused:
+        unused.add(0)
+        notes.append("Left out the first column, which holds row names.")
+    return Table(
+        name=str(file),
+        columns=[name or f"x{position + 1}" for position, name in enumerate(names)],
+        named=layout.names is not None,
+        read=reader.blocks,
+        sample=sample,
+        is_text=True,
+        unit="line",
+        unused=frozenset(unused),
+        notes=tuple(notes),
+    )
+
+
+def _filled_lines(
+    file: Location, options: ShardOptions, size: int, is_dat: bool
+) -> Iterator[Lines]:
+    """Chunks of lines that are not blank, with their line numbers."""
+    for first, lines in text_chunks(file, options, size):
+        if is_dat:
+            lines = [line.partition("#")[0].translate(DAT_SEPARATORS) for line in lines]
+        filled = [line for line in lines if line.lstrip(BLANK)]
+        if len(filled) == len(lines):
+            yield range(first, first + len(lines)), lines
+        elif filled:
+            yield [first + at for at, line in enumerate(lines) if line.lstrip(BLANK)], filled
+
+
+@dataclass(frozen=True)
+class _TextReader:
+    file: Location
+    options: ShardOptions
+    layout: Layout
+    is_dat: bool
+
+    def sample(self) -> dict[int, pa.ChunkedArray]:
+        """The first cells of every column, as text."""
+        every = dict.fromkeys(range(self.layout.width), pa.string())
+        for numbers, lines in self._data_lines(SAMPLE_CHARACTERS):
+            block = self._parse(numbers, lines, every)
+            return {at: block.column(at)[:SAMPLE_ROWS] for at in every}
+        return {at: pa.chunked_array([], pa.string()) for at in every}
+
+    def blocks(self, numeric: Sequence[int], other: Sequence[int]) -> Iterator[Block]:
+        # Each column of a chunk has a fixed cost, so wide tables take larger chunks.
+        size = min(max(self.layout.width * 2**13, 2**22), 2**24)
+        as_text = dict.fromkeys([*numeric, *other], pa.string())
+        as_numbers = as_text | dict.fromkeys(numeric, pa.float64())
+        for numbers, lines in self._data_lines(size):
+            try:
+                block = self._parse(numbers, lines, as_numbers)
+            except pa.ArrowInvalid:
+                # As text, padded cells can be trimmed and a stray one can be named.
+                block = self._parse(numbers, lines, as_text)
+            yield block
+
+    def _data_lines(self, size: int) -> Iterator[Lines]:
+        skip = self.layout.leading_lines
+        for numbers, lines in _filled_lines(self.file, self.options, size, self.is_dat):
+            if skip < len(lines):
+                spaced = self.layout.delimiter == " "
+                yield (
+                    numbers[skip:],
+                    [*map(single_spaced, lines[skip:])] if spaced else lines[skip:],
+                )
+            skip = max(skip - len(lines), 0)
+
+    def _parse(
+        self, numbers: Sequence[int], lines: list[str], types: dict[int, pa.DataType]
+    ) -> Block:
+        content = "\n".join([*lines, ""]).encode()
+        ragged: list[pyarrow.csv.InvalidRow] = []
+
+        def note_ragged(row: pyarrow.csv.InvalidRow) -> str:
+            ragged.append(row)
+            return "error"
+
+        try:
+            parsed = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(
+                    column_names=[str(position) for position in range(self.layout.width)],
+                    block_size=len(content) + 1,
+                    use_threads=False,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.layout.delimiter,
+                    newlines_in_values=True,
+                    invalid_row_handler=note_ragged,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    column_types={str(position): kind for position, kind in types.items()},
+                    include_columns=[str(position) for position in types],
+                    null_values=["", *self.options.missing_markers],
+                    decimal_point=self.options.decimal,
+                ),
+            )
+        except pa.ArrowInvalid:
+            if not ragged:
+                raise
+            starts = self._row_starts(numbers, lines, ragged[0].number)
+            raise InputError(
+                f"{self.file}, line {starts[-1]}: {ragged[0].actual_columns} cell(s) where "
+                f"{self.layout.width} are expected. Correct the line, or check --delimiter "
+                f"(now {self.layout.delimiter!r}) and --skip-rows."
+            ) from None
+        if parsed.num_rows != len(lines) or lines[-1].count('"') % 2:
+            numbers = self._row_starts(numbers, lines, parsed.num_rows)
+        return Block(dict(zip(types, parsed.columns, strict=True)), numbers)
+
+    def _row_starts(self, numbers: Sequence[int], lines: list[str], rows: int) -> list[int]:
+        """The line that each row starts on. An open quote would swallow rows, and is refused."""
+        if not any('"' in line for line in lines):
+            return list(numbers[:rows])
+        reader = csv.reader(lines, delimiter=self.layout.delimiter, strict=True)
+        starts: list[int] = []
+        try:
+            while len(starts) < rows and reader.line_num < len(lines):
+                starts.append(numbers[reader.line_num])
+                next(reader)
+        except csv.Error:
+            raise InputError(
+                f'{self.file}, line {starts[-1]}: a quote (") is not closed where its cell ends. '
+                "Close it, and double any quote inside the cell."
+            ) from None
+        return starts

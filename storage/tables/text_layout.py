@@ -1,0 +1,160 @@
+"""Recognising a text table's delimiter and header from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables.cells import clean_text, looks_numeric
+from gatewright.storage.tables.options import ShardOptions
+
+# In order of preference: a file with semicolons may also have a comma in every number.
+DELIMITERS = "\t;|, "
+SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t])+')
+PREAMBLE = re.compile(r'#(\s|#|$)|"?sep=.{1,2}$')
+MAX_TITLE_LINES = 30
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    width: int
+    names: list[str] | None
+    # How many of the lines that are not blank come before the first row of data.
+    leading_lines: int
+    title_lines: int
+
+
+def single_spaced(line: str) -> str:
+    """Columns aligned with runs of spaces, with one space between cells."""
+    return " ".join(SPACED_CELL.findall(line) if '"' in line else line.split())
+
+
+def find_layout(
+    source: str, lines: list[str], options: ShardOptions, known_names: Collection[str]
+) -> Layout:
+    """`lines` are the first that are not blank. `known_names` would mark a row as the header."""
+    comments = next((i for i, line in enumerate(lines) if not PREAMBLE.match(line)), len(lines))
+    if comments == len(lines):
+        raise no_rows(source)
+    delimiter = options.delimiter or _find_delimiter(lines[comments:])
+    rows = _split(lines[comments:], delimiter)
+    width = _usual_width(rows)[0]
+    kinds = _CellKinds(options)
+
+    titles = 0 if options.header is False else _count_titles(rows, width, kinds)
+    first, below = rows[titles], rows[titles + 1 :]
+    if len(first) == width - 1 and below:
+        first = _pad_short_header(first, below, kinds, lines[comments + titles])
+    header = options.header
+    if header is None:
+        header = titles > 0 or _is_header(source, first, below, kinds, known_names)
+    if header:
+        return Layout(delimiter, len(first), first, comments + titles + 1, titles)
+    if comments and options.header is None:
+        # NumPy writes its header as a comment.
+        names = _split([lines[comments - 1].lstrip("# ")], delimiter)[0]
+        if len(names) == width and (delimiter != " " or set(names) & set(known_names)):
+            return Layout(delimiter, width, names, comments, 0)
+    return Layout(delimiter, width, None, comments, 0)
+
+
+def no_rows(source: str) -> InputError:
+    return InputError(f"{source} is empty: it has no rows of data. Check the file.")
+
+
+class _CellKinds:
+    def __init__(self, options: ShardOptions) -> None:
+        self._markers = {"", *options.missing_markers}
+
+    def is_text(self, cell: str) -> bool:
+        return cell not in self._markers and not looks_numeric(cell)
+
+    def all_text(self, row: Row) -> bool:
+        return any(map(self.is_text, row)) and not any(map(looks_numeric, row))
+
+
+def _split(lines: list[str], delimiter: str) -> list[Row]:
+    rows = []
+    for line in lines:
+        spaced = single_spaced(line) if delimiter == " " else line
+        try:
+            cells = next(csv.reader([spaced], delimiter=delimiter))
+        except csv.Error:
+            # A wide row is one enormous cell under the wrong delimiter.
+            cells = spaced.split(delimiter)
+        rows.append([clean_text(cell) for cell in cells] or [""])
+    return rows
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, int]:
+    """The commonest number of cells, the larger on a tie, and how many rows have it."""
+    counts = Counter(len(row) for row in rows)
+    return max(counts.items(), key=lambda item: (item[1], item[0]))
+
+
+def _find_delimiter(lines: list[str]) -> str:
+    def agreeing_rows(delimiter: str) -> int:
+        if not any(delimiter in line for line in lines):
+            return 0
+        width, count = _usual_width(_split(lines, delimiter))
+        return count if width > 1 else 0
+
+    scores = {delimiter: agreeing_rows(delimiter) for delimiter in DELIMITERS}
+    best = max(scores.values())
+    # A ragged row or two must not hand the file to a delimiter that is less likely.
+    return next(key for key, score in scores.items() if score > best / 2) if best else ","
+
+
+def _count_titles(rows: list[Row], width: int, kinds: _CellKinds) -> int:
+    """How many short lines of text stand above a header."""
+    used = max(sum(map(bool, row)) for row in rows)
+    for count, row in enumerate(rows[:MAX_TITLE_LINES]):
+        filled = sum(map(bool, row))
+        if len(row) == width and filled > used / 2:
+            above = rows[:count]
+            # The header that R writes over row names is one cell short, and is no title.
+            short_header = bool(above) and sum(map(bool, above[-1])) == width - 1 > 2
+            return count if kinds.all_text(row) and not short_header else 0
+        if not any(map(kinds.is_text, row)):
+            break
+    return 0
+
+
+def _pad_short_header(first: Row, below: list[Row], kinds: _CellKinds, line: str) -> Row:
+    if not kinds.all_text(first):
+        return first
+    if not any(row[-1] for row in below):
+        return [*first, ""]
+    # R quotes its names, and has none for the column of row names.
+    row_names = [row[0] for row in below]
+    counted = row_names == [str(number + 1) for number in range(len(below))]
+    if len(set(row_names)) == len(row_names) and (counted or line.startswith('"')):
+        return ["", *first]
+    return first
+
+
+def _is_header(
+    source: str, first: Row, below: list[Row], kinds: _CellKinds, known_names: Collection[str]
+) -> bool:
+    texts = [position for position, cell in enumerate(first) if kinds.is_text(cell)]
+    if kinds.all_text(first) or any(first[position] in known_names for position in texts):
+        return True
+    columns = [[row[position] for row in below if position < len(row)] for position in texts]
+    if any(sum(map(looks_numeric, column)) > len(column) / 2 for column in columns):
+        return True
+    # pandas numbers unnamed columns from 0, and years make names too.
+    numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 9]
+    counting = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    if counting and len(numbers) + len(texts) + first.count("") == len(first):
+        new_text = any(first[at] not in column for at, column in zip(texts, columns, strict=True))
+        if (new_text and len(below) > 9) or (not texts and numbers[0] == 0 and len(numbers) > 2):
+            raise InputError(
+                f"{source}: the first row ({', '.join(first[:4])}, ...) could be column names or "
+                "data. Pass --header or --no-header."
+            )
+    return False

@@ -1,0 +1,172 @@
+"""The classes of a label column and the levels of a categorical one, gathered block by block."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables.cells import as_number, looks_numeric, quoted
+from gatewright.storage.tables.limits import MAX_CLASSES, MAX_LEVELS
+from gatewright.storage.tables.schema import Level
+
+Codes = NDArray[np.int32]
+# Names the place of a row of the current block.
+Placer = Callable[[int], str]
+
+# An undeclared text column with more levels than this is taken for identifiers or free text.
+MAX_UNDECLARED_LEVELS = 1000
+
+
+@dataclass
+class Entry:
+    code: int
+    first_place: str
+    count: int = 0
+
+
+class Vocabulary:
+    """Numbers values as they appear. `finish` puts them in order once all are known."""
+
+    def __init__(self, *, from_text: bool, decimal: str, declared: bool) -> None:
+        self.entries: dict[Level, Entry] = {}
+        self.from_text = from_text
+        self.decimal = decimal
+        # Whether the user called the column categorical, which settles any doubt about it.
+        self.declared = declared
+
+    def add(self, values: list[Level], codes: Codes, place: Placer) -> Codes:
+        """Translate a block's codes, which index `values`, into this vocabulary's. -1 stays."""
+        translated = np.full(len(values) + 1, -1, dtype=np.int32)
+        used, first_rows, counts = np.unique(codes, return_index=True, return_counts=True)
+        for at in np.argsort(first_rows):
+            if used[at] < 0:
+                continue
+            value = values[used[at]]
+            if value not in self.entries:
+                entry = self.entries[value] = Entry(len(self.entries), place(int(first_rows[at])))
+                self.check_new(value, entry)
+            self.entries[value].count += int(counts[at])
+            translated[used[at]] = self.entries[value].code
+        return translated[codes]
+
+    def check_new(self, value: Level, entry: Entry) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> tuple[list[Level], Codes]:
+        """The sorted values, and the index among them of each code, with -1 last for -1."""
+        given = list(self.entries)
+        numbers = [as_number(value, self.decimal) for value in given]
+        keys: list[Level] = [number for number in numbers if number is not None]
+        if len(keys) < len(given):
+            keys = [str(value) for value in given]
+            final = keys
+        elif self.from_text and not any(re.fullmatch(r"0\d+", str(value)) for value in given):
+            final = keys
+        else:
+            # Typed text stays text, and so do codes such as 007, though they sort as numbers.
+            mixed = len({isinstance(value, str) for value in given}) > 1
+            final = keys if mixed else given
+        rank = dict(zip(final, keys, strict=True))
+        ordered = sorted(rank, key=lambda value: (rank[value], str(value)))
+        index = {value: at for at, value in enumerate(ordered)}
+        return ordered, np.array([*(index[value] for value in final), -1], dtype=np.int32)
+
+    def spelling_notes(self, title: str) -> list[str]:
+        seen: dict[str, Level] = {}
+        for value in self.entries:
+            other = seen.setdefault(str(value).strip().casefold(), value)
+            if other != value and isinstance(value, str) and isinstance(other, str):
+                return [f"In {title}, {quoted(other)} and {quoted(value)} count as different."]
+        return []
+
+    @property
+    def rows(self) -> int:
+        return sum(entry.count for entry in self.entries.values())
+
+
+class Classes(Vocabulary):
+    def check_new(self, value: Level, entry: Entry) -> None:
+        is_number = not isinstance(value, str) or (self.from_text and not self.declared)
+        if is_number and isinstance(as_number(value, self.decimal), float):
+            raise fractional_label(entry.first_place, value)
+        if len(self.entries) > MAX_CLASSES:
+            raise InputError(
+                f"{entry.first_place}: more than the limit of {MAX_CLASSES:,} classes. "
+                "Check that --label names the right column."
+            )
+
+    def refuse_stray_text(self) -> None:
+        """A lone text among numeric labels is a slip, which would turn them all into text."""
+        texts = {value: entry for value, entry in self.entries.items() if as_number(value) is None}
+        count = sum(entry.count for entry in texts.values())
+        stray = count == 1 < self.rows - 2 or 0 < count <= self.rows // 100
+        if stray and self.from_text and not self.declared:
+            value, entry = next(iter(texts.items()))
+            raise InputError(
+                f"{entry.first_place}: the label {quoted(value)} is text among numbers. "
+                "Correct it, or name the label column with --categorical too."
+            )
+
+
+class Levels(Vocabulary):
+    def __init__(self, option_value: str, *, from_text: bool, decimal: str, declared: bool) -> None:
+        super().__init__(from_text=from_text, decimal=decimal, declared=declared)
+        self._column = option_value
+
+    def check_new(self, value: Level, entry: Entry) -> None:
+        if len(self.entries) > MAX_LEVELS:
+            raise InputError(
+                f"{entry.first_place}: more than the limit of {MAX_LEVELS:,} levels. "
+                f"Merge rare ones, or pass --ignore {self._column}."
+            )
+        if self.declared:
+            return
+        if looks_numeric(str(value)):
+            raise InputError(
+                f"{entry.first_place}: the number {quoted(value)} is in a column of text. "
+                f"Correct the column, or pass --categorical {self._column} or --ignore it."
+            )
+        if len(self.entries) > MAX_UNDECLARED_LEVELS:
+            raise self._identifiers(entry.first_place, f"over {MAX_UNDECLARED_LEVELS:,} values")
+
+    def refuse_identifiers(self, place: str) -> None:
+        levels, rows = len(self.entries), self.rows
+        if not self.declared and (3 < levels == rows or levels > max(rows / 2, 10)):
+            raise self._identifiers(place, f"{levels} different values in {rows} rows")
+
+    def _identifiers(self, place: str, evidence: str) -> InputError:
+        return InputError(
+            f"{place}: with {evidence}, this looks like an identifier. "
+            f"Pass --ignore {self._column}, or --categorical {self._column} to encode it."
+        )
+
+
+class Lookup:
+    """Finds values of further data among a model's classes or levels, however they are typed."""
+
+    def __init__(self, known: Sequence[Level], decimal: str) -> None:
+        self._decimal = decimal
+        self._by_text = {str(value): at for at, value in enumerate(known)}
+        numbers = {as_number(value): at for at, value in enumerate(known)}
+        self.numeric = None not in numbers and len(numbers) == len(known)
+        self._by_number = numbers if self.numeric else {}
+        truth = {text.lower(): at for text, at in self._by_text.items()}
+        self._by_truth = truth if truth.keys() <= {"true", "false"} else {}
+
+    def index(self, value: Level) -> int:
+        """-1 for a value that training did not see."""
+        if str(value) in self._by_text:
+            return self._by_text[str(value)]
+        if str(value).lower() in self._by_truth:
+            return self._by_truth[str(value).lower()]
+        return self._by_number.get(as_number(value, self._decimal), -1)
+
+
+def fractional_label(place: str, value: Level) -> InputError:
+    return InputError(
+        f"{place}: the label {quoted(value)} is fractional, so these are not classes. "
+        "Check that --label names the right column."
+    )

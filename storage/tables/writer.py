@@ -1,0 +1,62 @@
+"""Making a dataset from rows that are computed as it goes, such as a network's features."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.arrays import Arrays, open_arrays
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.sharding import write_tables
+from gatewright.storage.tables.table import Block, Table, row_numbers
+
+
+def write_batches(
+    batches: Iterable[tuple[Any, Any]],
+    location: str | os.PathLike[str] | Location,
+    *,
+    feature_names: Sequence[str] | None = None,
+    shard_rows: int | None = None,
+    provenance: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    sources: Sequence[Location] = (),
+) -> Dataset:
+    """Write batches of (rows, labels). Labels are None in all batches or in none.
+
+    `provenance` is any JSON object. It is read after the last batch.
+    """
+    target = Location(location)
+
+    def tables() -> Iterator[Table]:
+        start = 0
+        for rows, labels in batches:
+            if len(rows):
+                table = open_arrays(Arrays(rows, labels, feature_names=feature_names))
+                yield _continued(table, str(target), start)
+                start += len(rows)
+        if start == 0:
+            raise InputError(f"There are no rows to write to {target}. Check the input.")
+
+    return write_tables(
+        tables(),
+        target,
+        ShardOptions(shard_rows=shard_rows),
+        name=str(target),
+        sources=sources,
+        overwrite=overwrite,
+        for_training=False,
+        provenance=provenance,
+    )
+
+
+def _continued(table: Table, name: str, start: int) -> Table:
+    """A batch as a part whose rows follow `start` others, and whose memory may be used again."""
+
+    def read(numeric: Sequence[int], other: Sequence[int]) -> Iterator[Block]:
+        for block in table.read(numeric, other):
+            yield replace(block, places=row_numbers(start + block.places[0] - 1, len(block)))
+
+    return replace(table, name=name, read=read, resident=False)
