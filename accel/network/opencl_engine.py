@@ -1,7 +1,6 @@
 """Runs a network on an OpenCL device: weights go there once, and activations share one pool."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,38 @@ from gatewright.accel.network.interface import NetworkEngine
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl import layout, moves
-from gatewright.kernels.network.opencl.launches import Argument, Launch, Scratch, Tensor, by_value
+from gatewright.kernels.network.opencl.launches import (
+    FLOAT_BYTES,
+    Launch,
+    Scratch,
+    Tensor,
+    by_value,
+)
 from gatewright.kernels.network.opencl.layers import layer_launches
 from gatewright.kernels.network.opencl.moves import PixelScaling
 
 
-@dataclass(frozen=True)
 class Step:
-    """A launch whose kernel is compiled and whose arguments are on the device."""
+    """A launch with its arguments set. Setting them for every batch would cost more than a GPU
+    takes to run the kernel."""
 
-    layer: str
-    kernel: cl.Kernel
-    arguments: tuple[cl.Buffer | bytes, ...]
-    group: tuple[int, ...]
-    items: Callable[[int], tuple[int, ...]]
+    def __init__(
+        self, runtime: Runtime, layer: str, launch: Launch, arguments: Sequence[cl.Buffer | bytes]
+    ) -> None:
+        self.layer = layer
+        self.kernel = runtime.kernel(launch.program, launch.kernel)
+        self._group, self._items_for = launch.group, launch.items
+        self._images, self._items = 0, launch.group
+        # A kernel does not keep its buffers alive.
+        self._arguments = arguments
+        with runtime.explaining(f"prepare the layer '{layer}'"):
+            self.kernel.set_args(by_value(0), *arguments)
+
+    def enqueue(self, queue: cl.CommandQueue, images: int) -> cl.Event:
+        if images != self._images:
+            self.kernel.set_arg(0, by_value(images))
+            self._images, self._items = images, self._items_for(images)
+        return cl.enqueue_nd_range_kernel(queue, self.kernel, self._items, self._group)
 
 
 class OpenCLEngine(NetworkEngine):
@@ -41,9 +58,7 @@ class OpenCLEngine(NetworkEngine):
         self._budget = plan_budget(network, runtime, memory_bytes, batch_size, keep_activations)
         super().__init__(network, self._budget.batch_size, keep_activations)
         self._runtime = runtime
-        self._kernels: dict[tuple[str, str], cl.Kernel] = {}
-        self._regions: dict[Tensor | Scratch, cl.Buffer] = {}
-        self._entrances: dict[PixelScaling | None, Step] = {}
+        self._entrances: dict[PixelScaling | None, list[Step]] = {}
         self._pool = runtime.allocate(self.batch_size * self._budget.plan.pool_bytes)
         input_bytes = self.batch_size * self._budget.sizes[network.input]
         self._inputs = [runtime.allocate(input_bytes) for _ in range(INPUT_BUFFERS)]
@@ -62,76 +77,63 @@ class OpenCLEngine(NetworkEngine):
         scaling: PixelScaling | None,
         outputs: Sequence[Floats],
     ) -> None:
-        entrance = self._entrance(scaling)
+        entrances, queue = self._entrances_for(scaling), self._runtime.queue
         dtype = np.float32 if scaling is None else np.uint8
-        arrived = self._upload(0, np.ascontiguousarray(batches[0], dtype))
+        self._upload(0, np.ascontiguousarray(batches[0], dtype))
         for number, output in enumerate(outputs):
-            self._launch(entrance, len(output), arrived)
-            for step in self.steps:
-                self._launch(step, len(output))
+            with self._runtime.explaining("run the network"):
+                for step in (entrances[number % INPUT_BUFFERS], *self.steps):
+                    step.enqueue(queue, len(output))
+                queue.flush()
             if number + 1 < len(batches):
-                arrived = self._upload(number + 1, np.ascontiguousarray(batches[number + 1], dtype))
+                self._upload(number + 1, np.ascontiguousarray(batches[number + 1], dtype))
             output[...] = self._read_activation(self.network.output, len(output))
 
     def _read_activation(self, name: str, count: int) -> Floats:
         shape = self.network.shapes[name]
         values = np.empty((count, *shape), np.float32)
-        self._runtime.read(self._region(Tensor(name)), values)
+        buffer, start_bytes = self._locate(Tensor(name))
+        self._runtime.read(buffer, values, start_bytes)
         return layout.logical_batch(values, shape)
 
     def _release(self) -> None:
-        # Nothing else refers to the buffers, so each is freed as its last reference goes.
+        # Nothing else refers to the weights, so each buffer is freed with its step.
         self.steps.clear()
         self._entrances.clear()
-        self._regions.clear()
-        self._inputs.clear()
-        self._pool.release()
+        for buffer in (self._pool, *self._inputs):
+            buffer.release()
 
-    def _upload(self, number: int, batch: NDArray[Any]) -> cl.Buffer:
+    def _upload(self, number: int, batch: NDArray[Any]) -> None:
         """On a queue of its own, so that the device goes on computing meanwhile."""
-        buffer = self._inputs[number % INPUT_BUFFERS]
         with self._runtime.explaining("take a batch of images"):
-            self._runtime.queue.flush()
-            cl.enqueue_copy(self._upload_queue, buffer, batch)
+            cl.enqueue_copy(self._upload_queue, self._inputs[number % INPUT_BUFFERS], batch)
             self._upload_queue.finish()
-        return buffer
 
-    def _launch(self, step: Step, images: int, *leading: cl.Buffer) -> None:
-        arguments = (by_value(images), *leading, *step.arguments)
-        self._runtime.launch(step.kernel, step.items(images), step.group, *arguments)
-
-    def _entrance(self, scaling: PixelScaling | None) -> Step:
-        """The step from an uploaded batch, its first argument, to the network's input."""
+    def _entrances_for(self, scaling: PixelScaling | None) -> list[Step]:
+        """For each input buffer, the step from it to the network's input."""
         if scaling not in self._entrances:
             target, name, shape = self._runtime.target, self.network.input, self.network.input_shape
             if scaling is None:
                 launch = moves.floats_in(target, Tensor(name), shape)
             else:
                 launch = moves.pixels_in(target, Tensor(name), shape, scaling)
-            self._entrances[scaling] = self._prepare(name, launch)
+            self._entrances[scaling] = [self._prepare(name, launch, at) for at in self._inputs]
         return self._entrances[scaling]
 
-    def _prepare(self, layer: str, launch: Launch) -> Step:
-        key = (launch.program, launch.kernel)
-        if key not in self._kernels:
-            self._kernels[key] = self._runtime.kernel(*key)
-        arguments = tuple(self._place(argument) for argument in launch.arguments)
-        return Step(layer, self._kernels[key], arguments, launch.group, launch.items)
-
-    def _place(self, argument: Argument) -> cl.Buffer | bytes:
-        if isinstance(argument, Tensor | Scratch):
-            return self._region(argument)
-        return argument if isinstance(argument, bytes) else self._runtime.upload(argument)
-
-    def _region(self, part: Tensor | Scratch) -> cl.Buffer:
-        if part not in self._regions:
-            plan = self._budget.plan
-            if isinstance(part, Tensor):
-                start, size = plan.offsets[part.name], self._budget.sizes[part.name]
+    def _prepare(self, layer: str, launch: Launch, *leading: cl.Buffer) -> Step:
+        arguments: list[cl.Buffer | bytes] = [*leading]
+        for argument in launch.arguments:
+            if isinstance(argument, Tensor | Scratch):
+                buffer, start_bytes = self._locate(argument)
+                arguments += [buffer, by_value(start_bytes // FLOAT_BYTES)]
+            elif isinstance(argument, bytes):
+                arguments.append(argument)
             else:
-                start, size = plan.scratch_offsets[part.layer] + part.start, part.size
-            with self._runtime.explaining("divide its memory"):
-                self._regions[part] = self._pool.get_sub_region(
-                    self.batch_size * start, self.batch_size * size
-                )
-        return self._regions[part]
+                arguments.append(self._runtime.upload(argument))
+        return Step(self._runtime, layer, launch, arguments)
+
+    def _locate(self, part: Tensor | Scratch) -> tuple[cl.Buffer, int]:
+        plan = self._budget.plan
+        if isinstance(part, Tensor):
+            return self._pool, self.batch_size * plan.offsets[part.name]
+        return self._pool, self.batch_size * (plan.scratch_offsets[part.layer] + part.start)

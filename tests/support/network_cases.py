@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
+import functools
 from typing import get_args
 
 import numpy as np
 
 from gatewright.accel.network.engine import PixelScaling, open_network
+from gatewright.accel.network.opencl_engine import OpenCLEngine
 from gatewright.kernels.network import graph
 from gatewright.kernels.network.graph import Activation
+from gatewright.kernels.network.opencl.launches import Tensor
 from gatewright.kernels.network.reference import run_layer
 from support.layers import RELU, Builder, relative_error, window
 
@@ -26,10 +29,23 @@ def open_on(runtime, network, **options):
     return open_network(network, runtime.device, runtime, **({"memory_bytes": MEMORY} | options))
 
 
-def assert_layers_agree(runtime, builder, count=3):
+def give_each_tensor_its_own_buffer():
+    """Inside the shared pool, Oclgrind could not see a kernel stray from one tensor to the next."""
+
+    @functools.cache
+    def locate(engine, part):
+        if isinstance(part, Tensor) and part.name in engine._budget.aliases:
+            return locate(engine, Tensor(engine._budget.aliases[part.name]))
+        size = engine._budget.sizes[part.name] if isinstance(part, Tensor) else part.size
+        return engine._runtime.allocate(engine.batch_size * size), 0
+
+    OpenCLEngine._locate = locate
+
+
+def assert_layers_agree(runtime, builder, count=3, spare=1):
     """Each layer against the reference, from the very inputs that the device gave it."""
     network, images = builder.network(), builder.images(count)
-    engine = open_on(runtime, network, batch_size=count + 1, keep_activations=True)
+    engine = open_on(runtime, network, batch_size=count + spare, keep_activations=True)
     engine.run(images)
     tensors = {name: values[np.newaxis] for name, values in network.constants.items()}
     tensors["x"] = images
@@ -82,6 +98,13 @@ def winograd_convolutions():
     net = Builder(32, 7, 8)
     net.convolve("x", 32, window(3, pad=1), activation=RELU, residual="x")
     net.convolve("x", 48, window(3, pad=(0, 2, 2, 0)))
+    return net
+
+
+def three_stages():
+    """The least that makes a GPU's work-group use a side of its local memory twice."""
+    net = Builder(12, 3, 3)
+    net.convolve("x", 6, window(2))
     return net
 
 

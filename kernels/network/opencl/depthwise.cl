@@ -1,12 +1,11 @@
 // A convolution in which each channel has its own window of weights: [size_y][size_x][channels].
 // A row is one output pixel.
 
-VECTOR_KERNEL void depthwise(int images, global const float *restrict input,
-                             global const float *restrict weights,
-                             global const float *restrict bias,
-                             global const float *restrict residual, global float *restrict output,
+VECTOR_KERNEL void depthwise(int images, READS(input), global const float *restrict weights,
+                             global const float *restrict bias, READS(residual), WRITES(output),
                              Rows rows, Window window, int has_residual, Activation activation)
 {
+    SEEK(input); SEEK(residual); SEEK(output);
     const int pixel = own_row(rows), channels = rows.length;
     if (pixel >= images * rows.per_image)
         return;

@@ -26,11 +26,12 @@ INLINE floats load_operand(global const float *row, Operand operand, int at, int
 }
 
 // `starts` says where, in one image of each operand, the values for each row begin.
-VECTOR_KERNEL void combine(int images, global const float *left, global const float *right,
-                           global const int2 *restrict starts, global float *restrict output,
-                           Rows rows, Operand left_operand, Operand right_operand, int operation,
+VECTOR_KERNEL void combine(int images, READS(left), READS(right),
+                           global const int2 *restrict starts, WRITES(output), Rows rows,
+                           Operand left_operand, Operand right_operand, int operation,
                            Activation activation)
 {
+    SEEK(left); SEEK(right); SEEK(output);
     const int row = own_row(rows), image = row / rows.per_image;
     if (image >= images)
         return;
@@ -47,15 +48,15 @@ VECTOR_KERNEL void combine(int images, global const float *left, global const fl
 }
 
 // Activates rows into a stretch of the output's rows, which may be longer: a part of a join.
-VECTOR_KERNEL void place_rows(int images, global const float *restrict input,
-                              global float *restrict output, Rows rows, int output_length,
-                              int output_start, Activation activation)
+VECTOR_KERNEL void place_rows(int images, READS(input), WRITES(output), Rows rows,
+                              int output_length, int stretch_start, Activation activation)
 {
+    SEEK(input); SEEK(output);
     const int row = own_row(rows);
     if (row >= images * rows.per_image)
         return;
     input += row * rows.length;
-    output += row * output_length + output_start;
+    output += row * output_length + stretch_start;
 
     FOR_OWN_VECTORS(at, rows) {
         const int remaining = rows.length - at;

@@ -14,8 +14,8 @@ from gatewright.kernels.sources import program_text
 from gatewright.kernels.target import Target
 
 FLOAT_BYTES = 4
-# Enough for any vector, and for the start of a sub-buffer on any device.
-ALIGNMENT = 512
+# Enough for any vector, and for a whole cache line of any device.
+ALIGNMENT = 128
 ACTIVATION_NUMBERS = {kind.upper(): number for number, kind in enumerate(get_args(ActivationKind))}
 
 
@@ -35,7 +35,8 @@ class Scratch:
     size: int
 
 
-# An array is uploaded once, and bytes are passed by value.
+# A tensor or scratch becomes two arguments, the pool and a place in it (see vectors.cl). An array
+# is uploaded once, and bytes are passed by value.
 Argument = Tensor | Scratch | NDArray[Any] | bytes
 
 

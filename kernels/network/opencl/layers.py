@@ -165,7 +165,7 @@ def _elementwise(layer: Elementwise, network: Network, target: Target) -> Launch
     operands, starts = [], []
     for name in layer.inputs:
         shape, constant = network.shapes[name], network.constants.get(name)
-        values.append(Tensor(name) if constant is None else layout.stored(constant))
+        values += [Tensor(name)] if constant is None else [layout.stored(constant), by_value(0)]
         operands.append(by_value(math.prod(shape) if constant is None else 0, shape[0] == 1))
         starts.append(np.broadcast_to(layout.places(shape)[0], layer.shape[1:]).ravel())
     return rows.launch(

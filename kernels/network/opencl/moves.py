@@ -54,7 +54,7 @@ def floats_in(target: Target, result: Tensor, shape: Shape) -> Launch:
     size = math.prod(shape)
     table = layout.stored(np.arange(size, dtype=np.int32).reshape(shape))
     sizes = (by_value(size), by_value(size), by_value(0.0))
-    return _launch(target, "rearrange", size, table, result, *sizes)
+    return _launch(target, "rearrange", size, by_value(0), table, result, *sizes)
 
 
 def pixels_in(target: Target, result: Tensor, shape: Shape, scaling: PixelScaling) -> Launch:

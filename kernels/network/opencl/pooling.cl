@@ -9,10 +9,10 @@ INLINE int mean_divisor(Corner corner, Cells cells, Window window, int count_pad
            cells_before(right, corner.x, window.size_x, window.dilation_x);
 }
 
-VECTOR_KERNEL void pool(int images, global const float *restrict input,
-                        global float *restrict output, Rows rows, Window window, int is_mean,
-                        int count_padding)
+VECTOR_KERNEL void pool(int images, READS(input), WRITES(output), Rows rows, Window window,
+                        int is_mean, int count_padding)
 {
+    SEEK(input); SEEK(output);
     const int pixel = own_row(rows), channels = rows.length;
     if (pixel >= images * rows.per_image)
         return;

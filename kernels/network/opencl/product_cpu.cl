@@ -6,8 +6,8 @@
 
 #define PANEL (TILE_VECTORS * LANES)
 #define FLOATS_PER_LINE 16
-#define FOR_TILE_PIXELS(p) _Pragma("unroll") for (int p = 0; p < TILE_PIXELS; ++p)
-#define FOR_TILE_VECTORS(v) _Pragma("unroll") for (int v = 0; v < TILE_VECTORS; ++v)
+#define FOR_TILE_PIXELS(p) UNROLLED(p, TILE_PIXELS)
+#define FOR_TILE_VECTORS(v) UNROLLED(v, TILE_VECTORS)
 
 INLINE void prefetch_to_second_cache(global const float *address)
 {
@@ -47,12 +47,12 @@ INLINE Corner next_corner(Corner corner, Window window)
 }
 
 // `zeros` stands in for the padding, and is as long as a row of the window.
-VECTOR_KERNEL void product(int images, global const float *restrict input,
-                           global const float *restrict weights, global const float *restrict bias,
-                           global const float *restrict residual, global float *restrict output,
+VECTOR_KERNEL void product(int images, READS(input), global const float *restrict weights,
+                           global const float *restrict bias, READS(residual), WRITES(output),
                            Window window, Product product, Activation activation,
                            global const float *restrict zeros)
 {
+    SEEK(input); SEEK(residual); SEEK(output);
     const int pixels = images * window.output_height * window.output_width;
     const int tiles = (pixels + TILE_PIXELS - 1) / TILE_PIXELS;
     const int panel = get_global_id(0), group = get_global_id(2);
@@ -102,9 +102,11 @@ VECTOR_KERNEL void product(int images, global const float *restrict input,
                     const int y = corners[p].y + i * window.dilation_y;
                     const int x = corners[p].x + j * window.dilation_x;
                     const long pixel = (corners[p].image * window.height + y) * window.width + x;
-                    patches[p] = is_inside(y, x, window) ? input + pixel * product.input_step : zeros;
+                    patches[p] =
+                        is_inside(y, x, window) ? input + pixel * product.input_step : zeros;
                 }
-                accumulate(sums, patches, weights + k * PANEL, terms, upcoming + k * FLOATS_PER_LINE);
+                accumulate(sums, patches, weights + k * PANEL, terms,
+                           upcoming + k * FLOATS_PER_LINE);
             }
         }
 

@@ -18,7 +18,6 @@
 // Patches are stored term by term. Shifting each quad of terms spreads the stores over all banks.
 #define SKEW (32 / STAGE_QUADS)
 #define TERM_START(k) ((k) * TILE_PIXELS + (k) / 4 * SKEW)
-#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
 // Where a patch starts. Rows past the last pixel start outside the map.
 typedef struct {
@@ -74,14 +73,14 @@ INLINE void accumulate(float4 sums[ITEM_PIXELS][ITEM_CHANNELS / 4], local const 
 }
 
 kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
-void product(int images, global const float *restrict input, global const float4 *restrict weights,
-             global const float *restrict bias, global const float *restrict residual,
-             global float *restrict output, Window window, Product product, Activation activation,
-             global const int4 *restrict terms)
+void product(int images, READS(input), global const float4 *restrict weights,
+             global const float *restrict bias, READS(residual), WRITES(output), Window window,
+             Product product, Activation activation, global const int4 *restrict terms)
 {
     local float4 staged_patches[2][TERM_START(STAGE) / 4];
     local float4 staged_weights[2][STAGE * PANEL / 4];
 
+    SEEK(input); SEEK(residual); SEEK(output);
     const int pixels = images * window.output_height * window.output_width;
     const int item = get_local_id(0), group = get_group_id(1);
     const int panel = (uint)get_group_id(0) % product.panels;
@@ -134,9 +133,9 @@ void product(int images, global const float *restrict input, global const float4
     }
 
     UNROLLED(c, ITEM_CHANNELS / 4) {
-        const int in_panel = 4 * (item_column + c * ITEM_COLUMNS);
-        const int channel = panel * PANEL + in_panel, remaining = product.outputs - channel;
-        const float4 offset = load_aligned(bias + (group * product.panels + panel) * PANEL + in_panel);
+        const int channel = panel * PANEL + 4 * (item_column + c * ITEM_COLUMNS);
+        const int remaining = product.outputs - channel;
+        const float4 offset = load_aligned(bias + group * product.panels * PANEL + channel);
         int places[ITEM_PIXELS];
         UNROLLED(p, ITEM_PIXELS) {
             const int pixel = first_pixel + 4 * (item_row + p / 4 * ITEM_ROWS) + p % 4;

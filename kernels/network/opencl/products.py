@@ -21,6 +21,7 @@ from gatewright.kernels.network.opencl.weights import in_panels
 from gatewright.kernels.target import Target
 
 OFF_THE_MAP = 1 << 29
+ONE_PIXEL = Window()
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Product:
     """(groups, depth, outputs)."""
     bias: Floats
     """(groups, outputs)."""
-    window: Window = Window()
+    window: Window = ONE_PIXEL
     activation: Activation = IDENTITY
     residual: Argument | None = None
 

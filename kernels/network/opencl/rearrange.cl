@@ -2,10 +2,10 @@
 // A work-item takes RUN adjacent places of the image given by its second index.
 
 // Output i is input `sources[i]`, or `fill` where that is negative.
-VECTOR_KERNEL void rearrange(int images, global const float *restrict input,
-                             global const int *restrict sources, global float *restrict output,
-                             int input_size, int output_size, float fill)
+VECTOR_KERNEL void rearrange(int images, READS(input), global const int *restrict sources,
+                             WRITES(output), int input_size, int output_size, float fill)
 {
+    SEEK(input); SEEK(output);
     const int image = get_global_id(1), first = get_global_id(0) * RUN;
     input += image * input_size;
     output += image * output_size;
@@ -22,10 +22,11 @@ typedef struct {
 // Channel c of pixel p goes to `places[p * channel_count + c]`.
 VECTOR_KERNEL void scale_pixels(int images, global const uchar *restrict input,
                                 global const Channel *restrict channels,
-                                global const int *restrict places, global float *restrict output,
-                                int pixels, int channel_count)
+                                global const int *restrict places, WRITES(output), int pixels,
+                                int channel_count)
 {
 #pragma OPENCL FP_CONTRACT OFF  // Round twice, as NumPy does: bytes and floats then agree exactly.
+    SEEK(output);
     const int image = get_global_id(1), first = get_global_id(0) * RUN;
     input += image * pixels * channel_count;
     output += image * pixels * channel_count;

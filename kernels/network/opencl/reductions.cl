@@ -31,9 +31,10 @@ INLINE float line_maximum(global const float *values, Lines lines)
     return largest;
 }
 
-VECTOR_KERNEL void reduce(int images, global const float *restrict input,
-                          global float *restrict output, Lines lines, int is_maximum, float divisor)
+VECTOR_KERNEL void reduce(int images, READS(input), WRITES(output), Lines lines, int is_maximum,
+                          float divisor)
 {
+    SEEK(input); SEEK(output);
     const int line = get_global_id(0);
     if (line >= images * lines.per_image)
         return;
@@ -48,9 +49,9 @@ VECTOR_KERNEL void reduce(int images, global const float *restrict input,
     output[line] = sum.total / divisor;
 }
 
-VECTOR_KERNEL void softmax(int images, global const float *restrict input,
-                           global float *restrict output, Lines lines, int is_log)
+VECTOR_KERNEL void softmax(int images, READS(input), WRITES(output), Lines lines, int is_log)
 {
+    SEEK(input); SEEK(output);
     const int line = get_global_id(0);
     if (line >= images * lines.per_image)
         return;

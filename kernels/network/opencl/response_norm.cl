@@ -11,10 +11,10 @@ INLINE floats load_neighbours(global const float *row, int first, int channels)
     return vload_lanes(0, lanes);
 }
 
-VECTOR_KERNEL void response_norm(int images, global const float *restrict input,
-                                 global float *restrict output, Rows rows, int size, float scale,
-                                 float beta, float bias)
+VECTOR_KERNEL void response_norm(int images, READS(input), WRITES(output), Rows rows, int size,
+                                 float scale, float beta, float bias)
 {
+    SEEK(input); SEEK(output);
     const int pixel = own_row(rows), channels = rows.length;
     if (pixel >= images * rows.per_image)
         return;

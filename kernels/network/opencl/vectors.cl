@@ -10,6 +10,7 @@
 #define vload_lanes JOIN(vload, LANES)
 #define vstore_lanes JOIN(vstore, LANES)
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
 typedef JOIN(float, LANES) floats;
 
@@ -20,6 +21,12 @@ typedef JOIN(float, LANES) floats;
 #define VECTOR_KERNEL \
     kernel __attribute__((reqd_work_group_size(1, 1, 1))) __attribute__((vec_type_hint(floats)))
 #endif
+
+// A tensor arrives as the pool and a place in it. Sub-buffers would be neater, but drivers differ
+// on overlapping ones. What a kernel writes never overlaps what it reads.
+#define READS(tensor) global const float *restrict tensor, int tensor##_start
+#define WRITES(tensor) global float *restrict tensor, int tensor##_start
+#define SEEK(tensor) tensor += tensor##_start
 
 INLINE floats load_aligned(global const float *from) { return *(global const floats *)from; }
 

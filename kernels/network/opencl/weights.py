@@ -43,7 +43,7 @@ def winograd_matrices(weights: Floats) -> Floats:
 
 
 def in_panels(matrices: Floats, width: int, depth_multiple: int = 1) -> Floats:
-    """Matrices cut into columns of `width` and padded with zeros: (groups, panels, depth, width)."""
+    """Matrices cut into `width` columns, padded with zeros: (groups, panels, depth, width)."""
     groups, depth, outputs = matrices.shape
     shape = (groups, ceil_div(outputs, width), round_up(depth, depth_multiple), width)
     panels = np.zeros(shape, np.float32)

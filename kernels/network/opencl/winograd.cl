@@ -6,8 +6,6 @@
 //
 // A row is one tile. Channels are a multiple of LANES.
 
-#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
-
 INLINE void spread(floats line[6])
 {
     const floats even_near = line[4] - 4.0f * line[2], odd_near = line[3] - 4.0f * line[1];
@@ -33,10 +31,10 @@ INLINE void collect(floats line[6])
 
 // `window` is 6 x 6 and moves by 4 over the input. The output is [36][tiles][channels], with
 // `point_step` floats from one of the 36 to the next.
-VECTOR_KERNEL void spread_tiles(int images, global const float *restrict input,
-                                global float *restrict output, Rows rows, Window window,
+VECTOR_KERNEL void spread_tiles(int images, READS(input), WRITES(output), Rows rows, Window window,
                                 int point_step)
 {
+    SEEK(input); SEEK(output);
     const int tile = own_row(rows);
     if (tile >= images * rows.per_image)
         return;
@@ -65,12 +63,11 @@ VECTOR_KERNEL void spread_tiles(int images, global const float *restrict input,
 }
 
 // `window` is 4 x 4 and moves by 4 over the output.
-VECTOR_KERNEL void collect_tiles(int images, global const float *restrict input,
-                                 global const float *restrict bias,
-                                 global const float *restrict residual,
-                                 global float *restrict output, Rows rows, Window window,
+VECTOR_KERNEL void collect_tiles(int images, READS(input), global const float *restrict bias,
+                                 READS(residual), WRITES(output), Rows rows, Window window,
                                  int point_step, int has_residual, Activation activation)
 {
+    SEEK(input); SEEK(residual); SEEK(output);
     const int tile = own_row(rows);
     if (tile >= images * rows.per_image)
         return;
@@ -89,15 +86,19 @@ VECTOR_KERNEL void collect_tiles(int images, global const float *restrict input,
         const floats offset = load_aligned(bias + channel);
         UNROLLED(i, 4) {
             collect(cells[i]);
-            UNROLLED(j, 4) {
-                if (!is_inside(corner.y + i, corner.x + j, window))
-                    continue;
-                const int place = (start + i * window.width + j) * rows.length + channel;
-                floats value = cells[i][j] + offset;
-                if (has_residual)
-                    value += load_aligned(residual + place);
-                store_aligned(activate(value, activation), output + place);
+            UNROLLED(j, 4) cells[i][j] += offset;
+        }
+        // Cells off the map read the tile's first, so that no load waits behind a branch.
+        if (has_residual)
+            UNROLLED(i, 4) UNROLLED(j, 4) {
+                const bool inside = is_inside(corner.y + i, corner.x + j, window);
+                const int pixel = start + (inside ? i * window.width + j : 0);
+                cells[i][j] += load_aligned(residual + (pixel * rows.length + channel));
             }
+        UNROLLED(i, 4) UNROLLED(j, 4) {
+            const int place = (start + i * window.width + j) * rows.length + channel;
+            if (is_inside(corner.y + i, corner.x + j, window))
+                store_aligned(activate(cells[i][j], activation), output + place);
         }
     }
 }

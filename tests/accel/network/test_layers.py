@@ -1,0 +1,98 @@
+"""Every float32 kernel against the NumPy reference, under the tile rules of each kind of device."""
+
+import numpy as np
+import pytest
+
+from gatewright.kernels.network import graph
+from gatewright.kernels.network.opencl import tiles
+from gatewright.kernels.network.opencl.convolutions import uses_winograd
+from gatewright.kernels.target import Target
+from support import network_cases as cases
+from support.layers import RELU, Builder, window
+from support.network_cases import assert_layers_agree, open_on, shaped_as
+from support.oclgrind import oclgrind_log
+
+
+@pytest.fixture
+def first_runtime(runtime):
+    """For another device's kernels, which one compiler is enough to check."""
+    if runtime.device.id not in ("cpu:0", "gpu:0"):
+        pytest.skip("checked on the first device of this kind")
+    return runtime
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_layers_agree_with_the_reference(runtime, case):
+    assert_layers_agree(runtime, case())
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_the_winograd_case_takes_that_path(is_gpu):
+    target = Target(is_gpu=is_gpu, vector_floats=16)
+    assert all(uses_winograd(layer, target) for layer in cases.winograd_convolutions().layers)
+
+
+def test_a_device_that_reports_only_zeros_computes_the_same(first_runtime):
+    silent = shaped_as(first_runtime, **vars(Target(is_gpu=first_runtime.target.is_gpu)))
+    for case in (cases.dense_convolutions, cases.winograd_convolutions):
+        assert_layers_agree(silent, case())
+
+
+def test_every_gpu_tile_gives_the_same_bits(first_runtime, monkeypatch):
+    net = Builder(20, 9, 11)
+    wide = net.convolve("x", 70, window(3, pad=1))
+    net.convolve("x", 70, window(1), activation=RELU, residual=wide)
+    gpu, images, outputs = shaped_as(first_runtime, is_gpu=True), net.images(3), []
+    for tile in tiles.GPU_TILES:
+        monkeypatch.setattr(tiles, "GPU_TILES", (tile,))
+        assert_layers_agree(gpu, net)
+        outputs.append(open_on(gpu, net.network(), batch_size=3).run(images))
+    np.testing.assert_array_equal(outputs[1:], outputs[:-1])
+
+
+def test_seeded_random_convolutions_and_pools(runtime):
+    random = np.random.default_rng(5)
+
+    def pick(low, high, count=2):
+        return tuple(random.integers(low, high + 1, count).tolist())
+
+    for _ in range(25):
+        groups, inputs, outputs = random.choice([1, 1, 2, 5]).item(), *pick(1, 40)
+        net = Builder(groups * inputs, *pick(7, 14))
+        over = window(pick(1, 4), pick(1, 3), pick(0, 3, 4), pick(1, 2))
+        net.convolve("x", groups * outputs, over, groups, RELU)
+        net.convolve("x", groups * inputs, over, groups * inputs)
+        net.pool("x", "mean", window(pick(2, 4), pick(1, 2), pick(0, 1, 4)), count_padding=True)
+        assert_layers_agree(runtime, net, count=pick(1, 4)[0])
+
+
+def test_softmax_survives_large_values_and_a_long_sum_keeps_its_digits(runtime):
+    net = Builder(200_000)
+    softmax = net.add(graph.Softmax, ["x"], axis=0)
+    total = net.add(graph.Reduce, ["x"], (1,), kind="sum", axis=0)
+    values = np.full((2, 200_000), 0.1, np.float32)
+    values[1, :3] = 3e4, 3e4, -np.inf
+    engine = open_on(runtime, net.network(), batch_size=2, keep_activations=True)
+    engine.run(values)
+    np.testing.assert_allclose(engine.activation(total), [[20_000], [-np.inf]], rtol=1e-6)
+    np.testing.assert_allclose(engine.activation(softmax)[0], 5e-6, rtol=1e-6)
+    np.testing.assert_allclose(engine.activation(softmax)[1, :4], [0.5, 0.5, 0, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_no_stray_access_or_race_under_oclgrind(tmp_path, is_gpu):
+    code = f"""
+from gatewright.kernels.network.opencl import tiles
+from support import network_cases as cases
+from support.oclgrind import oclgrind_runtime
+
+cases.give_each_tensor_its_own_buffer()
+runtime = cases.shaped_as(oclgrind_runtime(), is_gpu={is_gpu}, vector_floats=16, compute_units=64)
+for case in cases.CASES:
+    cases.assert_layers_agree(runtime, case(), count=1, spare=0)
+cases.assert_pixels_agree(runtime, (3, 5, 7), False)
+for tile in tiles.GPU_TILES if {is_gpu} else ():
+    tiles.GPU_TILES = (tile,)
+    cases.assert_layers_agree(runtime, cases.three_stages(), count=1, spare=0)
+"""
+    assert oclgrind_log(code, tmp_path) == ""
