@@ -5,41 +5,35 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from gatewright.accel.gradient.launchers import launcher_for
 from gatewright.accel.gradient.packs import Pack, load_packs, packed_bytes
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.logistic.exact_sums import LOSS_WORDS, Sums, zero_sums
-from gatewright.kernels.logistic.plan import KernelPlan
+from gatewright.kernels.logistic.plan import GpuPlan, KernelPlan, round_up
 from gatewright.kernels.logistic.problem import Floats, Rows
-
-# Very large models get fewer slots than there are cores, rather than more memory than this.
-SLOTS_BYTES = 2 << 30
 
 
 class OpenCLEngine:
-    """Launches one work-group for each slot; the groups share out the blocks of rows."""
+    """Moves parameters in and sums out. What runs in between is the plan's launcher's affair."""
 
     def __init__(self, runtime: Runtime, plan: KernelPlan, cores: int) -> None:
         self.problem = plan.problem
         self._runtime = runtime
         self._plan = plan
-        slot_bytes = 8 * plan.slot_words + 4 * plan.scratch_floats
-        self._slots = max(1, min(cores, min(SLOTS_BYTES, runtime.max_buffer_bytes) // slot_bytes))
-        text = plan.program_text()
-        self._gradient = runtime.kernel(text, "gradient")
-        self._collect = runtime.kernel(text, "collect_slots")
+        self._launcher = launcher_for(runtime, plan, cores)
+        self._collect = runtime.kernel(plan.program_text(), "collect_slots")
         self._host_parameters = np.zeros(plan.parameter_floats, np.float32)
         self._host_sums = np.zeros(plan.slot_words, np.int64)
         self._parameters = runtime.upload(self._host_parameters)
         self._sums = runtime.upload(self._host_sums)
-        self._slot_sums = runtime.upload(np.zeros(self._slots * plan.slot_words, np.int64))
-        self._scratch = runtime.upload(np.zeros(self._slots * plan.scratch_floats, np.float32))
-        self._blocks_taken = runtime.allocate(4)
+        self._slot_sums = runtime.upload(np.zeros(self._launcher.slots * plan.slot_words, np.int64))
 
     @property
     def configuration(self) -> str:
         plan = self._plan
         tiles = " ".join(f"{name}={value}" for name, value in plan.tiles.items())
-        return f"{plan.source} BLOCK_ROWS={plan.block_rows} {tiles}"
+        sources = " ".join((*plan.headers, plan.source))
+        return f"{sources} BLOCK_ROWS={plan.block_rows} {tiles}"
 
     def resident_bytes(self, rows: int) -> int:
         return packed_bytes(self._plan, rows)
@@ -48,29 +42,14 @@ class OpenCLEngine:
         return load_packs(self._runtime, self._plan, row_counts, shards)
 
     def sums(self, handles: Sequence[Pack], parameters: Floats) -> Sums:
-        runtime = self._runtime
+        plan = self._plan
         self._write_parameters(parameters)
         for pack in handles:
-            runtime.write(self._blocks_taken, np.zeros(1, np.int32))
-            runtime.launch(
-                self._gradient,
-                (min(self._slots, pack.block_count),),
-                (1,),
-                pack.values,
-                pack.labels,
-                pack.weights,
-                pack.blocks,
-                np.int32(pack.block_count),
-                self._blocks_taken,
-                self._parameters,
-                np.float32(self.problem.fixed_point_scale),
-                self._scratch,
-                self._slot_sums,
-            )
-        items = math.ceil(self._plan.slot_words / self._plan.collect_words)
-        runtime.launch(
-            self._collect, (items,), (1,), self._slot_sums, np.int32(self._slots), self._sums
-        )
+            self._launcher.add(pack, self._parameters, self._slot_sums)
+        group = plan.group_items if isinstance(plan, GpuPlan) else 1
+        items = round_up(math.ceil(plan.slot_words / plan.collect_words), group)
+        slots = np.int32(self._launcher.slots)
+        self._runtime.launch(self._collect, (items,), (group,), self._slot_sums, slots, self._sums)
         return self._read_sums()
 
     def _write_parameters(self, parameters: Floats) -> None:

@@ -7,6 +7,7 @@ from gatewright.accel.gradient.engine import GradientEngine, ReferenceEngine
 from gatewright.accel.gradient.opencl_engine import OpenCLEngine
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.logistic.cpu_tiles import cpu_plan
+from gatewright.kernels.logistic.gpu_tiles import gpu_plan
 from gatewright.kernels.logistic.known_answer import TOLERANCE, known_case, relative_error
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.storage.errors import DeviceError
@@ -18,7 +19,8 @@ def open_gradient_engine(
     """An engine that has passed its known-answer test. `cores` is its share of a CPU."""
     if runtime is None:
         return ReferenceEngine(problem)
-    engine = OpenCLEngine(runtime, cpu_plan(problem, runtime.target), cores)
+    tile_rule = gpu_plan if runtime.target.is_gpu else cpu_plan
+    engine = OpenCLEngine(runtime, tile_rule(problem, runtime.target), cores)
     check_engine(engine, device)
     return engine
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 import pyopencl as cl
 
 from gatewright.accel.opencl import Runtime
@@ -25,7 +26,12 @@ class Pack:
     weights: cl.Buffer
     blocks: cl.Buffer
     """The first row and row count of each block. A block never spans two shards."""
-    block_count: int
+    block_edges: npt.NDArray[np.int32]
+    """On the host: every block's first row, then the end of the last."""
+
+    @property
+    def block_count(self) -> int:
+        return len(self.block_edges) - 1
 
 
 def row_bytes(plan: KernelPlan) -> int:
@@ -80,4 +86,5 @@ def _load_pack(
             blocks.append((start + offset, min(plan.block_rows, padded - offset)))
         start += padded
     table = runtime.upload(np.array(blocks, np.int32))
-    return Pack(values, runtime.upload(labels), runtime.upload(weights), table, len(blocks))
+    edges = np.array([first for first, _ in blocks] + [total], np.int32)
+    return Pack(values, runtime.upload(labels), runtime.upload(weights), table, edges)

@@ -7,19 +7,19 @@ from gatewright.kernels.logistic.exact_sums import LOSS_WORDS
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.sources import program_text
 
-COLLECT_WORDS_ON_CPU = 2048
-
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelPlan:
     """A tile rule's answer. With the problem, it fixes every rounding of the result."""
 
     problem: Problem
     source: str
+    headers: tuple[str, ...] = ()
+    """Source files that go before `source`."""
     tiles: Mapping[str, int]
     """The kernel's own constants."""
     padded_features: int
@@ -27,9 +27,10 @@ class KernelPlan:
     """Every shard is padded to a multiple of this many rows."""
     block_rows: int
     """Rows summed in floating point; a multiple of `row_multiple`."""
-    scratch_floats: int
+    scratch_floats: int = 0
     """Working memory for each slot."""
-    collect_words: int = COLLECT_WORDS_ON_CPU
+    collect_words: int = 2048
+    """Words of the sums that one work-item collects from the slots."""
 
     @property
     def parameter_floats(self) -> int:
@@ -53,4 +54,35 @@ class KernelPlan:
             "COLLECT_WORDS": self.collect_words,
             **self.tiles,
         }
-        return program_text("logistic/exact_sums.cl", self.source, constants=constants)
+        paths = ("logistic/exact_sums.cl", *self.headers, self.source)
+        return program_text(*paths, constants=constants)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuPlan(KernelPlan):
+    """A plan whose work-groups all add to one slot, atomically."""
+
+    local_bytes: int
+    group_items: int
+    """The size of the largest work-group."""
+    collect_words: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedPlan(GpuPlan):
+    most_groups: int | None
+    """None gives every block a work-group. It has no bearing on the result."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoPassPlan(GpuPlan):
+    span_rows: int
+    """The most rows whose logits are stored at once; at least a block."""
+    row_scores: int
+    """Floats stored for each of those rows."""
+    logit_items: int
+    logit_groups: int
+    """Work-groups for each `row_multiple` rows."""
+    gradient_items: int
+    gradient_groups: int
+    """Work-groups for each block."""

@@ -1,0 +1,213 @@
+"""Which GPU gradient kernel suits a problem, and its tile sizes."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gatewright.kernels.logistic.cpu_tiles import cpu_plan
+from gatewright.kernels.logistic.plan import FusedPlan, KernelPlan, TwoPassPlan, round_up
+from gatewright.kernels.logistic.problem import Problem
+from gatewright.kernels.target import Target
+
+WARP_ITEMS = 32
+STEP = 16
+STEP_OUTPUTS = 8
+CHUNK_BYTES = 16
+CHUNK_FLOATS = 4
+
+FUSED_BLOCK_ROWS = 512
+TWO_PASS_BLOCK_ROWS = 2048
+SEGMENT_FEATURES = 2048
+SCORES_BYTES = 256 << 20
+
+# For devices that report 0.
+ASSUMED_LOCAL_BYTES = 16 << 10
+ASSUMED_GROUP_ITEMS = 64
+# NVIDIA's driver reports 48 KiB, but gives static arrays all that a Hopper multiprocessor has.
+HOPPER_LOCAL_BYTES = 226 << 10
+
+
+class FusedTiles(NamedTuple):
+    warps: int
+    tile_rows: int
+    stages: int
+
+
+class TwoPassTiles(NamedTuple):
+    warps: int
+    warp_steps: int
+    most_outputs: int
+    depth: int
+    stages: int
+
+
+def gpu_plan(problem: Problem, target: Target) -> KernelPlan:
+    """The first plan that the device has room for, from fastest to smallest."""
+    for plan in _plans(problem, target):
+        if plan.local_bytes <= _local_bytes(target) and plan.group_items <= _group_items(target):
+            return plan
+    # It needs no local memory, and work-groups of one.
+    return cpu_plan(problem, target)
+
+
+def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan]:
+    tensor_cores = _has_tensor_cores(target)
+    feature_steps = math.ceil(problem.features / STEP)
+    output_steps = math.ceil(problem.outputs / STEP_OUTPUTS)
+    most_warps = min(8, _power_of_two_below(_group_items(target) // WARP_ITEMS))
+    # A work-item has registers for this many steps of results, at four floats each.
+    most_steps, most_output_steps = (32, 8) if tensor_cores else (16, 4)
+
+    warps = min(_power_of_two_above(max(feature_steps / 4, output_steps)), most_warps)
+    held_steps = math.ceil(feature_steps / warps) * output_steps
+    if held_steps <= most_steps and output_steps <= most_output_steps:
+        for tile_rows in (32, 16):
+            yield fused_plan(
+                problem, target, FusedTiles(warps, tile_rows, 2 if tensor_cores else 1)
+            )
+
+    most_outputs = most_output_steps * STEP_OUTPUTS
+    for warps in (4, 2, 1):
+        for depth, stages in ((32, 3), (32, 2), (16, 2)) if tensor_cores else ((32, 1), (16, 1)):
+            yield two_pass_plan(
+                problem, target, TwoPassTiles(warps, 2, most_outputs, depth, stages)
+            )
+
+
+def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
+    warps, tile_rows, stages = tiles
+    features = round_up(problem.features, STEP)
+    outputs = round_up(problem.outputs, STEP_OUTPUTS)
+    value_stride = _value_stride(problem, features)
+    coefficient_stride = _coefficient_stride(problem, features)
+    share_stride = _stride(outputs // CHUNK_FLOATS, 2)
+    residual_stride = _stride(tile_rows // CHUNK_FLOATS, 2)
+    local_bytes = CHUNK_BYTES * (
+        stages * tile_rows * value_stride
+        + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
+        + problem.outputs * coefficient_stride
+        + min(warps, features // STEP) * tile_rows * share_stride
+        + outputs * residual_stride
+    )
+    # A group that fills a multiprocessor stays for many blocks, as nothing would hide its start.
+    stays = 2 * local_bytes > _local_bytes(target) and _has_tensor_cores(target)
+    return FusedPlan(
+        problem=problem,
+        headers=_headers(problem, target),
+        source="logistic/gradient_gpu_fused.cl",
+        tiles={
+            "WARPS": warps,
+            "TILE_ROWS": tile_rows,
+            "STAGES": stages,
+            "VALUE_STRIDE": value_stride,
+            "COEFFICIENT_STRIDE": coefficient_stride,
+            "SHARE_STRIDE": share_stride,
+            "RESIDUAL_STRIDE": residual_stride,
+        },
+        padded_features=features,
+        row_multiple=tile_rows,
+        block_rows=FUSED_BLOCK_ROWS,
+        local_bytes=local_bytes,
+        group_items=warps * WARP_ITEMS,
+        most_groups=target.compute_units if stays and target.compute_units else None,
+    )
+
+
+def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoPassPlan:
+    warps, warp_steps, most_outputs, depth, stages = tiles
+    features = round_up(problem.features, STEP)
+    warp_lines = warp_steps * STEP
+    tile_rows = warps * warp_lines
+    output_tiles = math.ceil(problem.outputs / min(most_outputs, warps * WARP_ITEMS))
+    tile_outputs = round_up(math.ceil(problem.outputs / output_tiles), STEP_OUTPUTS)
+    useful_warps = max(math.ceil(features / warp_lines), math.ceil(tile_outputs / WARP_ITEMS))
+    gradient_warps = min(warps, useful_warps)
+    tile_features = gradient_warps * warp_lines
+    # Many outputs already give many groups, and would make segments costly to store.
+    segments = math.ceil(features / (SEGMENT_FEATURES * output_tiles))
+    segment_features = round_up(math.ceil(features / segments), 2 * depth)
+    segments = math.ceil(features / segment_features)
+
+    value_stride = _value_stride(problem, depth)
+    coefficient_stride = _coefficient_stride(problem, depth)
+    transposed_stride = _value_stride(problem, tile_features)
+    residual_stride = _stride(depth // CHUNK_FLOATS, 2)
+    stage_chunks = max(
+        tile_rows * value_stride + tile_outputs * coefficient_stride,
+        depth * transposed_stride + tile_outputs * residual_stride,
+    )
+    row_scores = segments * problem.outputs
+    span_rows = max(SCORES_BYTES // (4 * row_scores) // tile_rows, 1) * tile_rows
+    return TwoPassPlan(
+        problem=problem,
+        headers=_headers(problem, target),
+        source="logistic/gradient_gpu_two_pass.cl",
+        tiles={
+            "WARP_STEPS": warp_steps,
+            "TILE_ROWS": tile_rows,
+            "TILE_FEATURES": tile_features,
+            "TILE_OUTPUTS": tile_outputs,
+            "DEPTH_FEATURES": depth,
+            "DEPTH_ROWS": depth,
+            "SEGMENT_FEATURES": segment_features,
+            "STAGES": stages,
+            "VALUE_STRIDE": value_stride,
+            "COEFFICIENT_STRIDE": coefficient_stride,
+            "TRANSPOSED_STRIDE": transposed_stride,
+            "RESIDUAL_STRIDE": residual_stride,
+        },
+        padded_features=features,
+        row_multiple=tile_rows,
+        block_rows=min(TWO_PASS_BLOCK_ROWS, span_rows),
+        local_bytes=stages * stage_chunks * CHUNK_BYTES,
+        group_items=max(tile_rows, warps * WARP_ITEMS),
+        span_rows=span_rows,
+        row_scores=row_scores,
+        logit_items=warps * WARP_ITEMS,
+        logit_groups=output_tiles * segments,
+        gradient_items=gradient_warps * WARP_ITEMS,
+        gradient_groups=output_tiles * math.ceil(features / tile_features),
+    )
+
+
+def _has_tensor_cores(target: Target) -> bool:
+    return target.nvidia_architecture >= 80
+
+
+def _local_bytes(target: Target) -> int:
+    if target.nvidia_architecture == 90:
+        return HOPPER_LOCAL_BYTES
+    return target.local_bytes or ASSUMED_LOCAL_BYTES
+
+
+def _group_items(target: Target) -> int:
+    return target.max_group_items or ASSUMED_GROUP_ITEMS
+
+
+def _headers(problem: Problem, target: Target) -> tuple[str, ...]:
+    names = ["warps_portable", "common", "product_portable"]
+    if _has_tensor_cores(target):
+        product = "product_bytes" if problem.row_type == "uint8" else "product_floats"
+        names = ["warps_nvidia", "common", "tensor_cores", product]
+    return tuple(f"logistic/gradient_gpu_{name}.cl" for name in names)
+
+
+def _value_stride(problem: Problem, features: int) -> int:
+    return _stride(features // (CHUNK_BYTES if problem.row_type == "uint8" else CHUNK_FLOATS), 1)
+
+
+def _coefficient_stride(problem: Problem, features: int) -> int:
+    return _stride(features // CHUNK_FLOATS, 4 if problem.row_type == "uint8" else 1)
+
+
+def _stride(chunks: int, read_together: int) -> int:
+    """Pad a line to an odd multiple of what is read from it at once, so that banks do not clash."""
+    return (math.ceil(chunks / read_together) | 1) * read_together
+
+
+def _power_of_two_above(value: float) -> int:
+    return 1 << (math.ceil(value) - 1).bit_length()
+
+
+def _power_of_two_below(value: int) -> int:
+    return 1 << (max(value, 1).bit_length() - 1)

@@ -1,0 +1,108 @@
+// What the GPU gradient kernels share. problem.py states what is computed.
+//
+// Both halves of the work are matrix products, built from steps in which a warp (32 consecutive
+// work-items) multiplies 16 x 16 of the rows' values by 16 x 8 factors:
+//
+//     logits    [16 rows][8 outputs]     = values  [16 rows][16 features] * coefficients
+//     gradient  [16 features][8 outputs] = values' [16 features][16 rows] * residuals
+//
+// One of the gradient_gpu_product_*.cl files supplies the step: the types Values and Factors,
+// their loaders, and `product`. A warp is eight quads of four work-items. Each work-item gets a
+// float4 of the result, in which .xy and .zw are outputs 2 * QUAD_ITEM and the next, of
+//
+//     logits    rows QUAD and QUAD + 8
+//     gradient  features 2 * QUAD and 2 * QUAD + 1
+//
+// Factors lie in local memory output by output. Strides count chunks of 16 bytes.
+
+#define STEP 16
+#define STEP_OUTPUTS 8
+#define ITEM ((int)get_local_id(0))
+#define WARP (ITEM / 32)
+#define LANE (ITEM % 32)
+#define QUAD (LANE / 4)
+#define QUAD_ITEM (LANE % 4)
+
+typedef uint4 Chunk;
+#define CHUNK_FLOATS 4
+#define CHUNK_VALUES (BYTE_ROWS ? 16 : 4)
+#define ROW_CHUNKS (PADDED_FEATURES / CHUNK_VALUES)
+#define STEP_VALUE_CHUNKS (STEP / CHUNK_VALUES)
+#define STEP_FACTOR_CHUNKS (STEP / CHUNK_FLOATS)
+
+// Starts copying `lines` x `width` chunks, shared among `items` work-items. Whatever lies beyond
+// `lines_left` or `width_left` becomes zeros. A power of two of work-items goes along each line,
+// which leaves each one's addresses a constant apart and saves the registers to hold them.
+INLINE void start_tile_copy(__local Chunk *to, const int to_stride, __global const Chunk *from,
+                            size_t from_stride, const int lines, const int width, int lines_left,
+                            int width_left, const int items) {
+    const int along = width > 16 ? 32 : width > 8 ? 16 : width > 4 ? 8 : width > 2 ? 4 : width;
+    const int own_line = ITEM / along, own_column = ITEM % along;
+    to += own_line * to_stride + own_column;
+    from += own_line * from_stride + own_column;
+#pragma unroll
+    for (int line = 0; line < lines; line += items / along)
+#pragma unroll
+        for (int column = 0; column < width; column += along) {
+            const bool wanted = (line + items / along <= lines || line + own_line < lines) &&
+                                (column + along <= width || column + own_column < width);
+            const bool present = (lines_left >= lines || line + own_line < lines_left) &&
+                                 (width_left >= width || column + own_column < width_left);
+            if (wanted)
+                start_copy(to + line * to_stride + column, from + line * from_stride + column,
+                           present);
+        }
+}
+
+#ifdef cl_khr_int64_base_atomics
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+INLINE void add_exactly(__global long *sum, long amount) {
+    atom_add(sum, amount);
+}
+#else
+// Whoever makes the low half overflow carries, so the total is the same in any order.
+INLINE void add_exactly(__global long *sum, long amount) {
+    const uint low = amount;
+    const uint before = atomic_add((__global uint *)sum, low);
+    atomic_add((__global uint *)sum + 1, (uint)(amount >> 32) + (before + low < low));
+}
+#endif
+
+INLINE void add_fixed_point(__global long *sum, float amount, float scale) {
+    add_exactly(sum, convert_long_sat(amount * scale));
+}
+
+INLINE void add_loss(__global long *sums, float loss) {
+    const LossTerm term = loss_term(loss);
+    add_exactly(sums + term.word, term.amount);
+}
+
+// Adds one step's worth of a block's gradient to the exact sums.
+INLINE void add_gradient(__global long *sums, int first_feature, int first_output, float4 gradient,
+                         float scale) {
+    const int output = first_output + 2 * QUAD_ITEM;
+    __global long *at = sums + (size_t)output * PADDED_FEATURES + first_feature + 2 * QUAD;
+    if (output < OUTPUTS) {
+        add_fixed_point(at, gradient.x, scale);
+        add_fixed_point(at + 1, gradient.z, scale);
+    }
+    if (output + 1 < OUTPUTS) {
+        add_fixed_point(at + PADDED_FEATURES, gradient.y, scale);
+        add_fixed_point(at + PADDED_FEATURES + 1, gradient.w, scale);
+    }
+}
+
+// Residuals and losses are never found by subtracting from 1, which would lose the digits of a
+// confident row. Returns the residual and the loss, before the row's weight.
+INLINE float2 sigmoid_outcome(float logit, bool is_label) {
+    const float against = is_label ? -logit : logit;
+    const float odds = exp(-fabs(against));
+    const float size = (against > 0.0f ? 1.0f : odds) / (1.0f + odds);
+    return (float2)(is_label ? -size : size, fmax(against, 0.0f) + log1p(odds));
+}
+
+// `of_label` is the label's logit and `others` the sum of exp over the other logits, all taken
+// relative to the largest.
+INLINE float softmax_loss(float of_label, float others) {
+    return log1p((exp(of_label) - 1.0f) + others) - of_label;
+}

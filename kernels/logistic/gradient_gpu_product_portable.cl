@@ -1,0 +1,61 @@
+// The product step of gradient_gpu_common.cl in plain float32 arithmetic. Each work-item loads the
+// two lines of values and the two lines of factors that meet in its part of the result.
+
+typedef struct {
+    float16 first, second;
+} Values, Factors;
+
+#if BYTE_ROWS
+typedef uchar Stored;
+#else
+typedef float Stored;
+#endif
+
+INLINE float16 line_of_values(__local const Chunk *line) {
+    return convert_float16(vload16(0, (__local const Stored *)line));
+}
+
+INLINE Values load_values(__local const Chunk *corner, const int stride) {
+    const Values values = {line_of_values(corner + QUAD * stride),
+                           line_of_values(corner + (QUAD + 8) * stride)};
+    return values;
+}
+
+INLINE float8 pairs_of_four_rows(__local const Chunk *top, const int stride) {
+    return (float8)(convert_float2(vload2(QUAD, (__local const Stored *)top)),
+                    convert_float2(vload2(QUAD, (__local const Stored *)(top + stride))),
+                    convert_float2(vload2(QUAD, (__local const Stored *)(top + 2 * stride))),
+                    convert_float2(vload2(QUAD, (__local const Stored *)(top + 3 * stride))));
+}
+
+INLINE Values load_transposed_values(__local const Chunk *corner, const int stride) {
+    const float16 upper = (float16)(pairs_of_four_rows(corner, stride),
+                                    pairs_of_four_rows(corner + 4 * stride, stride));
+    const float16 lower = (float16)(pairs_of_four_rows(corner + 8 * stride, stride),
+                                    pairs_of_four_rows(corner + 12 * stride, stride));
+    const Values values = {(float16)(upper.even, lower.even), (float16)(upper.odd, lower.odd)};
+    return values;
+}
+
+// Only `outputs` lines exist. The results for the others mean nothing.
+INLINE Factors load_coefficients(__local const Chunk *corner, const int stride, const int outputs) {
+    const int first = min(2 * QUAD_ITEM, outputs - 1), second = min(first + 1, outputs - 1);
+    const Factors factors = {vload16(0, (__local const float *)(corner + first * stride)),
+                             vload16(0, (__local const float *)(corner + second * stride))};
+    return factors;
+}
+
+INLINE Factors load_residuals(__local const Chunk *corner, const int stride) {
+    return load_coefficients(corner, stride, STEP_OUTPUTS);
+}
+
+INLINE float dot16(float16 a, float16 b) {
+    const float2 sum = a.s01 * b.s01 + a.s23 * b.s23 + a.s45 * b.s45 + a.s67 * b.s67 +
+                       a.s89 * b.s89 + a.sab * b.sab + a.scd * b.scd + a.sef * b.sef;
+    return sum.x + sum.y;
+}
+
+INLINE float4 product(Values values, Factors factors) {
+    return (float4)(dot16(values.first, factors.first), dot16(values.first, factors.second),
+                    dot16(values.second, factors.first), dot16(values.second, factors.second));
+}

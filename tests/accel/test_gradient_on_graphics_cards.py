@@ -1,0 +1,128 @@
+"""The GPU kernels, on every device. A real GPU also runs all of test_gradient_kernels.py."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from gatewright.accel.gradient.opencl_engine import OpenCLEngine
+from gatewright.kernels.logistic import reference
+from gatewright.kernels.logistic.exact_sums import decode
+from gatewright.kernels.logistic.gpu_tiles import gpu_plan
+from gatewright.kernels.logistic.known_answer import relative_error
+from gatewright.kernels.logistic.plan import FusedPlan, TwoPassPlan
+from gatewright.kernels.logistic.problem import Rows
+from gatewright.kernels.target import Target
+from support.gradients import random_case, split_rows, sums_of
+from support.oclgrind import oclgrind_log
+
+PORTABLE = Target(is_gpu=True, local_bytes=32 << 10, max_group_items=64)
+
+# Each shape is a compilation. Oclgrind covers the other pairings of kernel, link and row type.
+FUSED = (70, 3, "softmax", "float32")
+TWO_PASS = (2100, 3, "softmax", "float32")
+BOTH_KERNELS = pytest.mark.parametrize("shape", [FUSED, TWO_PASS], ids=["fused", "two-pass"])
+
+
+@pytest.fixture
+def target(runtime):
+    return runtime.target if runtime.target.is_gpu else PORTABLE
+
+
+def engine_for(runtime, problem, target, **changes):
+    return OpenCLEngine(runtime, dataclasses.replace(gpu_plan(problem, target), **changes), 1)
+
+
+def test_the_shapes_reach_both_kernels():
+    assert isinstance(gpu_plan(random_case(1, *FUSED)[0], PORTABLE), FusedPlan)
+    assert isinstance(gpu_plan(random_case(1, *TWO_PASS)[0], PORTABLE), TwoPassPlan)
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize(("rows", "logit"), [(1, 0.1), (601, 2.0), (130, 30.0), (300, 1e6)])
+def test_the_portable_kernels_match_the_reference(runtime, shape, rows, logit):
+    problem, data, parameters = random_case(rows, *shape, weighted=True, logit=logit)
+    sums = sums_of(engine_for(runtime, problem, PORTABLE), split_rows(data, 550), parameters)
+    assert relative_error(sums, problem, data, parameters) < 1e-5
+
+
+@BOTH_KERNELS
+def test_columns_of_any_size_keep_their_digits(runtime, target, shape):
+    problem, data, parameters = random_case(200, *shape)
+    sizes = np.resize([1e-12, 1.0, 1e-30], problem.features)
+    data = data._replace(values=(data.values * sizes).astype(np.float32))
+    parameters[:, :-1] /= sizes
+    sums = sums_of(engine_for(runtime, problem, target), [data], parameters)
+    assert relative_error(sums, problem, data, parameters) < 1e-5
+
+
+@BOTH_KERNELS
+def test_a_tiny_residual_times_an_outlier_counts(runtime, target, shape):
+    problem = dataclasses.replace(random_case(1, *shape)[0], gradient_bound=2e10)
+    values = np.zeros((2, problem.features), np.float32)
+    values[0, 0], values[1, 1] = 1e10, 1
+    data = Rows(values, np.array([1, 0], np.int32))
+    parameters = np.zeros(problem.shape)
+    parameters[1, 0] = 23e-10
+    expected = reference.loss_and_gradient(data, parameters, problem.link)[1]
+    _, gradient = decode(sums_of(engine_for(runtime, problem, target), [data], parameters), problem)
+    assert np.abs(expected[:, 0]).min() > 1
+    # A logit of 23 carries its own rounding into the residual.
+    np.testing.assert_allclose(gradient[:, 0], expected[:, 0], rtol=3e-5)
+
+
+@BOTH_KERNELS
+def test_the_bits_do_not_depend_on_how_the_work_is_shared_out(runtime, target, shape):
+    problem, data, parameters = random_case(2900, *shape, weighted=True)
+    shards = split_rows(data, 2200)
+    engine = engine_for(runtime, problem, target)
+    apart = sum(sums_of(engine, [shard], parameters) for shard in shards)
+    assert relative_error(apart, problem, data, parameters) < 1e-5
+    assert np.array_equal(sums_of(engine, shards[::-1], parameters), apart)
+
+    plan = gpu_plan(problem, target)
+    limit = {"most_groups": 2} if isinstance(plan, FusedPlan) else {"span_rows": plan.block_rows}
+    assert np.array_equal(
+        sums_of(engine_for(runtime, problem, target, **limit), shards, parameters), apart
+    )
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e300])
+def test_a_loss_that_is_not_finite_is_reported_and_leaves_no_trace(runtime, target, shape, bad):
+    problem, data, parameters = random_case(100, *shape)
+    engine = engine_for(runtime, problem, target)
+    before = sums_of(engine, [data], parameters)
+    broken = parameters.copy()
+    broken[0, 0] = bad
+    assert decode(sums_of(engine, [data], broken), problem)[0] == np.inf
+    assert np.array_equal(sums_of(engine, [data], parameters), before)
+
+
+CLEAN_RUN = """
+import dataclasses
+
+from gatewright.accel.gradient.opencl_engine import OpenCLEngine
+from gatewright.kernels.logistic.gpu_tiles import *
+from gatewright.kernels.logistic.known_answer import relative_error
+from support.gradients import random_case, split_rows, sums_of
+from support.oclgrind import oclgrind_runtime
+
+runtime = oclgrind_runtime()
+for rule, tiles, shape in [
+    (fused_plan, FusedTiles(1, 32, 1), (1, 1, "sigmoid", "float32")),
+    (fused_plan, FusedTiles(2, 16, 2), (40, 11, "softmax", "uint8")),
+    (two_pass_plan, TwoPassTiles(1, 2, 8, 32, 2), (40, 11, "sigmoid", "uint8")),
+    (two_pass_plan, TwoPassTiles(2, 1, 16, 16, 1), (5, 19, "softmax", "float32")),
+]:
+    problem, data, parameters = random_case(67, *shape, weighted=True)
+    plan = rule(problem, Target(), tiles)
+    if rule is fused_plan:
+        plan = dataclasses.replace(plan, most_groups=1)
+    sums = sums_of(OpenCLEngine(runtime, plan, 1), split_rows(data, 50), parameters)
+    assert relative_error(sums, problem, data, parameters) < 1e-5
+"""
+
+
+def test_the_portable_kernels_are_clean_under_oclgrind(tmp_path):
+    assert oclgrind_log(CLEAN_RUN, tmp_path) == ""

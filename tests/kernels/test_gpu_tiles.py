@@ -1,0 +1,74 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gatewright.kernels.logistic.gpu_tiles import SCORES_BYTES, gpu_plan
+from gatewright.kernels.logistic.plan import FusedPlan, GpuPlan, TwoPassPlan
+from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Problem
+from gatewright.kernels.target import Target
+
+H100 = Target(True, 132, 1, 48 << 10, 1024, 90)
+
+
+@st.composite
+def problems(draw):
+    features = draw(st.integers(1, 3000) | st.integers(1, MAX_COEFFICIENTS))
+    most = MAX_COEFFICIENTS // features
+    outputs = draw(st.integers(1, min(most, 70)) | st.integers(1, most))
+    return Problem(features, outputs, "softmax", draw(st.sampled_from(["float32", "uint8"])), 1e6)
+
+
+targets = st.builds(
+    Target,
+    is_gpu=st.just(True),
+    compute_units=st.sampled_from([0, 1, 132]),
+    local_bytes=st.sampled_from([0, 1, 4096, 16 << 10, 48 << 10, 1 << 40]),
+    max_group_items=st.sampled_from([0, 1, 31, 32, 100, 256, 1 << 30]),
+    nvidia_architecture=st.sampled_from([0, 75, 86]),
+)
+
+
+@settings(max_examples=300)
+@given(problems(), targets)
+def test_every_device_gets_a_plan_that_it_has_room_for(problem, target):
+    plan = gpu_plan(problem, target)
+    assert plan.block_rows > 0
+    assert plan.block_rows % plan.row_multiple == 0
+    assert plan.padded_features >= problem.features
+    if isinstance(plan, GpuPlan):
+        assert min(plan.tiles.values()) > 0
+        assert 0 < plan.local_bytes <= (target.local_bytes or 16 << 10)
+        assert 0 < plan.group_items <= (target.max_group_items or 64)
+    else:
+        assert 0 < target.local_bytes < 16 << 10 or 0 < target.max_group_items < 32
+    if isinstance(plan, FusedPlan):
+        assert plan.most_groups != 0
+    if isinstance(plan, TwoPassPlan):
+        assert plan.tiles["TILE_OUTPUTS"] <= plan.gradient_items
+        assert plan.block_rows <= plan.span_rows
+        within_budget = 4 * plan.row_scores * plan.span_rows <= SCORES_BYTES
+        assert within_budget or plan.span_rows == plan.row_multiple
+
+
+@given(problems())
+def test_roundings_do_not_depend_on_the_number_of_multiprocessors(problem):
+    large, small = (
+        gpu_plan(problem, H100),
+        gpu_plan(problem, Target(True, 14, 1, 48 << 10, 1024, 90)),
+    )
+    assert (large.program_text(), large.block_rows) == (small.program_text(), small.block_rows)
+
+
+@pytest.mark.parametrize("row_type", ["float32", "uint8"])
+@pytest.mark.parametrize(("features", "outputs"), [(13, 3), (256, 1), (784, 10), (784, 26)])
+def test_common_shapes_are_read_once_on_an_h100(features, outputs, row_type):
+    assert isinstance(
+        gpu_plan(Problem(features, outputs, "softmax", row_type, 1e6), H100), FusedPlan
+    )
+
+
+@pytest.mark.parametrize(("architecture", "has_ptx"), [(0, False), (75, False), (80, True)])
+def test_only_recent_nvidia_cards_get_ptx(architecture, has_ptx):
+    target = Target(is_gpu=True, nvidia_architecture=architecture)
+    text = gpu_plan(Problem(13, 3, "softmax", "float32", 1e6), target).program_text()
+    assert ("mma.sync" in text) == has_ptx
