@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +29,13 @@ PADDING = ' \t\u00a0"'
 
 def clean_text(text: str) -> str:
     """Without surrounding spaces, or the quotes that a space before them hid from the parser."""
-    text = text.strip()
+    text = unicodedata.normalize("NFC", text.strip())
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+def loosely(text: str) -> str:
+    """The same for spellings that differ only in letter case, spacing, dots or character width."""
+    return re.sub(r"[\s_.]+", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def looks_numeric(text: str) -> bool:

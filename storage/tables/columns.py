@@ -1,7 +1,5 @@
 """Which columns are features, labels and weights, and where they are in another table."""
 
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -9,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gatewright.storage.errors import InputError
-from gatewright.storage.tables.cells import CellReader, is_text_type, looks_numeric, quoted
+from gatewright.storage.tables.cells import CellReader, is_text_type, looks_numeric, loosely, quoted
 from gatewright.storage.tables.limits import check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.schema import Schema
@@ -25,14 +23,14 @@ class ColumnFinder:
         self._loose: dict[str, list[int]] = defaultdict(list)
         for position, name in enumerate(table.columns if table.named else []):
             self._exact[name].append(position)
-            self._loose[_loose(name)].append(position)
+            self._loose[loosely(name)].append(position)
 
     def find(self, name: str) -> int | None:
         table = self._table
         if not table.named:
             valid = name.isdecimal() and 1 <= int(name) <= len(table.columns)
             return int(name) - 1 if valid else None
-        found = self._exact.get(name) or self._loose.get(_loose(name), [])
+        found = self._exact.get(name) or self._loose.get(loosely(name), [])
         if len(found) > 1:
             raise _repeated(table, name)
         return found[0] if found else None
@@ -93,8 +91,9 @@ def _label_position(table: Table, finder: ColumnFinder, options: ShardOptions) -
         raise InputError("X has no labels. Pass y as well.")
     if not table.named:
         raise InputError(f"{table.name} has no labels. Name the file that holds them: --labels.")
+    otherwise = " (or pass --no-header if its first row is data)" if table.is_text else ""
     raise InputError(
-        f"Name the label column of {table.name} with --label. "
+        f"Name the label column of {table.name} with --label{otherwise}. "
         f"Its columns are {listed(table.columns)}."
     )
 
@@ -226,10 +225,6 @@ def _refuse_labels_as_feature(table: Table, schema: Schema, options: ShardOption
             f"{table.title(position)}, but the model takes {len(schema.columns.inputs)} features. "
             "Give the columns that it was trained on."
         )
-
-
-def _loose(name: str) -> str:
-    return re.sub(r"[\s_.]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _repeated(table: Table, name: str) -> InputError:

@@ -54,7 +54,7 @@ class Dataset:
             return cls(folder, _read_manifest(folder / MANIFEST))
         if is_dataset(folder):
             raise DamagedDataError(
-                f"{folder} is unfinished: it has no {MANIFEST}. Run `gatewright shard` again."
+                f"{folder} is unfinished: it has no {MANIFEST}. Delete it and shard again."
             )
         cause = "is not a dataset" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Check the path, or make it with `gatewright shard`.")

@@ -17,6 +17,7 @@ from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.schema import SourceColumns
 from gatewright.storage.tables.spool import Piece, Spool
 from gatewright.storage.tables.table import Block, Roles, Table, rows_per_block
+from gatewright.storage.tables.text_layout import no_rows
 from gatewright.storage.tables.vocabulary import Classes, Codes, Levels
 
 
@@ -169,9 +170,25 @@ class Scan:
             others = listed(levels[1:], 8) or "no other level"
             notes.append(f"One-hot encoded {title} against {listed(levels[:1])}: {others}.")
             notes += vocabulary.spelling_notes(title)
-        if len(self.classes.entries) > max(self.rows * 0.9, 20):
-            notes.append("Nearly every row has a class of its own. Check the label column.")
+        # Typing slips, a row of totals and a column of identifiers all show up like this.
+        lone = [label for label, entry in self.classes.entries.items() if entry.count == 1]
+        if lone and self.rows > 10:
+            notes.append(f"Check these labels, which have only one row each: {listed(lone, 8)}.")
         return notes + self.classes.spelling_notes("the labels")
+
+    def require_rows(self, source: str) -> None:
+        if self.rows:
+            return
+        if not self.dropped_rows:
+            raise no_rows(source)
+        cells = CellReader(self.first, self.options)
+        for position in self.roles.numeric if self.first.sample else []:
+            if not cells.distinct(self.first.sample[position])[0]:
+                raise self._no_values(position)
+        raise InputError(
+            f"Every row of {source} has a missing cell. Pass --ignore for the columns that are "
+            "mostly empty, or --missing mean."
+        )
 
     def _no_values(self, position: int) -> InputError:
         return InputError(

@@ -28,7 +28,6 @@ from gatewright.storage.tables.sources import open_tables, source_files, source_
 from gatewright.storage.tables.spool import Spool
 from gatewright.storage.tables.store import choose_shard_rows, store_shards
 from gatewright.storage.tables.table import Table
-from gatewright.storage.tables.text_layout import no_rows
 
 Progress = Callable[[int, int | None], None]
 
@@ -80,13 +79,7 @@ def write_tables(
             for rows in scan.read(table):
                 if progress is not None:
                     progress(rows, first.rows if table is first and first.name == name else None)
-        if scan.rows == 0 and scan.dropped_rows:
-            raise InputError(
-                f"Every row of {name} has a missing cell. Pass --ignore for the columns that are "
-                "mostly empty, or --missing mean."
-            )
-        if scan.rows == 0:
-            raise no_rows(name)
+        scan.require_rows(name)
         manifest = _write_shards(scan, folder, dict(provenance or {}))
         if manifest.total_weight == 0:
             raise InputError(f"Every weight of {name} is zero. Some rows need a positive weight.")

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import pyarrow as pa
@@ -52,6 +52,7 @@ def open_text(
         # Without a header, only a delimiter at the end of each line makes a column that is none.
         nameless = nameless[-1:]
     unused = {at for at in nameless if not "".join(sample[at].to_pylist()).strip()}
+    reader = replace(reader, empty=tuple(unused))
     if names[0] in ROW_NAMES and 0 not in unused:
         unused.add(0)
         notes.append("Left out the first column, which holds row names.")
@@ -88,6 +89,8 @@ class _TextReader:
     options: ShardOptions
     layout: Layout
     is_dat: bool
+    # Columns that were left out for having no name and, in the first rows, no values.
+    empty: tuple[int, ...] = ()
 
     def sample(self) -> dict[int, pa.ChunkedArray]:
         """The first cells of every column, as text."""
@@ -100,7 +103,7 @@ class _TextReader:
     def blocks(self, numeric: Sequence[int], other: Sequence[int]) -> Iterator[Block]:
         # Each column of a chunk has a fixed cost, so wide tables take larger chunks.
         size = min(max(self.layout.width * 2**13, 2**22), 2**24)
-        as_text = dict.fromkeys([*numeric, *other], pa.string())
+        as_text = dict.fromkeys([*numeric, *other, *self.empty], pa.string())
         as_numbers = as_text | dict.fromkeys(numeric, pa.float64())
         for numbers, lines in self._data_lines(size):
             try:
@@ -108,7 +111,19 @@ class _TextReader:
             except pa.ArrowInvalid:
                 # As text, padded cells can be trimmed and a stray one can be named.
                 block = self._parse(numbers, lines, as_text)
+            for position in self.empty:
+                self._require_empty(block, position)
             yield block
+
+    def _require_empty(self, block: Block, position: int) -> None:
+        column: pa.ChunkedArray = block.column(position)
+        cells = column.cast(pa.string())
+        if any(cell and cell.strip() for cell in cells.unique().to_pylist()):
+            row = next(at for at, cell in enumerate(cells.to_pylist()) if cell and cell.strip())
+            raise InputError(
+                f"{self.file}, line {block.places[row]}: column {position + 1} has a value, but no "
+                "name and no values in the first rows. Name it in a header, or remove the value."
+            )
 
     def _data_lines(self, size: int) -> Iterator[Lines]:
         skip = self.layout.leading_lines

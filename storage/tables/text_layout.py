@@ -50,6 +50,8 @@ def find_layout(
     first, below = rows[titles], rows[titles + 1 :]
     if len(first) == width - 1 and below:
         first = _pad_short_header(first, below, kinds, lines[comments + titles])
+    if len(first) == width + 1 and not first[-1] and kinds.all_text(first):
+        first = first[:-1]
     header = options.header
     if header is None:
         header = titles > 0 or _is_header(source, first, below, kinds, known_names)

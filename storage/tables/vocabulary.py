@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
-from gatewright.storage.tables.cells import as_number, looks_numeric, quoted
+from gatewright.storage.tables.cells import as_number, looks_numeric, loosely, quoted
 from gatewright.storage.tables.limits import MAX_CLASSES, MAX_LEVELS
 from gatewright.storage.tables.schema import Level
 
@@ -77,8 +77,8 @@ class Vocabulary:
     def spelling_notes(self, title: str) -> list[str]:
         seen: dict[str, Level] = {}
         for value in self.entries:
-            other = seen.setdefault(str(value).strip().casefold(), value)
-            if other != value and isinstance(value, str) and isinstance(other, str):
+            other = seen.setdefault(loosely(str(value)), value)
+            if other != value and not looks_numeric(str(value)):
                 return [f"In {title}, {quoted(other)} and {quoted(value)} count as different."]
         return []
 
@@ -100,11 +100,11 @@ class Classes(Vocabulary):
 
     def refuse_stray_text(self) -> None:
         """A lone text among numeric labels is a slip, which would turn them all into text."""
-        texts = {value: entry for value, entry in self.entries.items() if as_number(value) is None}
-        count = sum(entry.count for entry in texts.values())
+        texts = [value for value in self.entries if as_number(value, self.decimal) is None]
+        count = sum(self.entries[value].count for value in texts)
         stray = count == 1 < self.rows - 2 or 0 < count <= self.rows // 100
         if stray and self.from_text and not self.declared:
-            value, entry = next(iter(texts.items()))
+            value, entry = texts[0], self.entries[texts[0]]
             raise InputError(
                 f"{entry.first_place}: the label {quoted(value)} is text among numbers. "
                 "Correct it, or name the label column with --categorical too."

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables.arrays import Arrays
+from gatewright.storage.tables.batches import NO_LABEL, UNSEEN_CLASS, read_batches
+from gatewright.storage.tables.schema import Schema
+
+TRAINING = "id,size,colour,y\na,1,red,10\nb,2,blue,20\nc,6,red,10\nd,3,green,20\n"
+
+
+def schema_of(bench, source, **options):
+    """Through JSON, as a model stores it."""
+    return Schema.model_validate_json(bench.shard(source, **options).schema.model_dump_json())
+
+
+@pytest.fixture
+def schema(bench):
+    return schema_of(bench, TRAINING, label="y", ignore="id", divide_by=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "labelled"),
+    [
+        ("Y,extra,Colour,SIZE\n20,x,red,5\n10.0,x,blue,7\n", True),
+        ("colour;size\nred;5\nblue;7\n", False),
+        ("e,5,red,20\nf,7,blue,10\n", True),
+        ("e,5,red\nf,7,blue\n", False),
+    ],
+)
+def test_columns_are_matched_by_name_or_else_by_position(bench, schema, content, labelled):
+    (batch,) = bench.read(content, schema)
+    assert batch.rows.tolist() == [[5, 0, 1], [7, 0, 0]]
+    if labelled:
+        assert (batch.labels.tolist(), batch.class_indices.tolist()) == ([20, 10], [1, 0])
+    else:
+        assert batch.labels is batch.class_indices is None
+
+
+def test_unseen_and_empty_labels_can_be_told_apart(bench, schema):
+    (batch,) = bench.read("size,colour,y\n1,red,30\n1,red,\n1,red,20\n", schema)
+    assert batch.labels.tolist() == [30, None, 20]
+    assert batch.class_indices.tolist() == [UNSEEN_CLASS, NO_LABEL, 1]
+
+
+@pytest.mark.parametrize("rule", ["drop", "mean"])
+def test_incomplete_rows_keep_their_place(bench, schema, rule):
+    (batch,) = bench.read("size,colour\n,red\n1,pink\n2,green\n", schema, missing=rule)
+    assert batch.rows.tolist() == [[3, 0, 1], [1, 0.25, 0.5], [2, 1, 0]]
+    assert batch.filled.tolist() == [True, True, False]
+    assert (batch.dropped is not None) == (rule == "drop")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("size,y\n1,10\n", "lacks 1 of the model's 2 columns: 'colour'"),
+        ("size,colour\n1,pink\n", "line 2, column 'colour': training saw only .* not 'pink'"),
+        ("size,colour\n1,red\nNA,red\n", "line 3, column 'size': the value is missing"),
+        ("size,colour\n", "is empty"),
+        ("1,2,3,4,5\n", "has 5 columns, but the model takes 2"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused(bench, schema, content, message):
+    with pytest.raises(InputError, match=message):
+        bench.read(content, schema)
+
+
+def test_a_label_is_not_taken_for_a_lost_feature(bench):
+    schema = schema_of(bench, "0,5.5,7\n1,6.5,9\n")
+    assert bench.read("5,7\n6,8\n" * 5, schema)[0].labels is None
+    with pytest.raises(InputError, match="1 columns beside the labels"):
+        bench.read("0,7\n1,8\n" * 5, schema)
+
+
+def test_libsvm_keeps_the_training_columns(bench):
+    schema = schema_of(bench, "-1 0:1 3:2\n+1 1:1\n")
+    (batch,) = bench.read("1 1:5\n-1\n", schema)
+    assert batch.rows.tolist() == [[0, 5, 0, 0], [0, 0, 0, 0]]
+    with pytest.raises(InputError, match="line 2: index 4 is not among"):
+        bench.read("1 1:5\n1 4:1\n", schema)
+
+
+def test_a_model_from_arrays_reads_arrays_text_and_datasets_in_order(bench):
+    schema = Schema(classes=[0, 1, 2], feature_names=["x1", "x2"])
+    rows, labels = np.arange(20).reshape(10, 2), [2, 1] * 5
+    text = bench.file("".join(f"{y},{a},{b}\n" for y, (a, b) in zip(labels, rows, strict=True)))
+    dataset = bench.shard(text, shard_rows=4)
+    for source in (Arrays(rows, labels), text, dataset, bench.output):
+        batches = list(read_batches(source, schema, batch_rows=3))
+        assert max(len(batch.rows) for batch in batches) == 3
+        np.testing.assert_array_equal(np.concatenate([batch.rows for batch in batches]), rows)
+        assert np.concatenate([batch.class_indices for batch in batches]).tolist() == labels
+    wider = Arrays(np.eye(3), [0, 1, 2])
+    for source in (wider, bench.shard(wider)):
+        with pytest.raises(InputError, match=r"has 3 .* the model takes 2"):
+            bench.read(source, schema)
+
+
+def test_a_dataset_is_reordered_by_name_but_must_mean_the_same(bench, schema):
+    reordered = bench.shard("colour,size,y\nred,5,10\nblue,6,20\ngreen,7,20\n", label="y")
+    assert bench.read(reordered, schema)[0].rows.tolist() == [[5, 0, 1], [6, 0, 0], [7, 1, 0]]
+    for content, options, message in [
+        (TRAINING.replace("blue", "black"), {}, "other levels"),
+        (TRAINING.replace("green", "red"), {}, "lacks the features 'colour=green'"),
+        (TRAINING, {"divide_by": 3}, "--divide-by 3"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            bench.read(bench.shard(content, label="y", ignore="id", **options), schema)

@@ -1,0 +1,48 @@
+"""Sharding and reading back small tables."""
+
+import numpy as np
+
+from gatewright.storage.tables.batches import read_batches
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.sharding import write_dataset
+
+
+class Bench:
+    """A folder in which to write sources and shard them."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.output = folder / "data.zarr"
+
+    def file(self, content, name="table.csv"):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def shard(self, source, **options):
+        """`source` is anything that can be sharded, or the content of a text file."""
+        write_dataset(self._source(source), self.output, ShardOptions(**options), overwrite=True)
+        return Dataset.open(self.output)
+
+    def read(self, source, schema, **options):
+        batches = read_batches(self._source(source), schema, options=ShardOptions(**options))
+        return list(batches)
+
+    def _source(self, source):
+        return self.file(source) if isinstance(source, str | bytes) else source
+
+
+def stored_rows(dataset):
+    return np.concatenate([dataset.read_shard(at).rows for at in range(dataset.shard_count)])
+
+
+def stored_labels(dataset):
+    shards = map(dataset.read_shard, range(dataset.shard_count))
+    return [dataset.schema.classes[index] for shard in shards for index in shard.labels]
+
+
+def idx_bytes(array):
+    header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, dtype=">u4").tobytes()
+    return header + array.astype(np.uint8).tobytes()
