@@ -79,8 +79,8 @@ def _tail(network: Network) -> list[Layer]:
     tail = [producers[network.output]]
     while not isinstance(tail[-1], graph.Convolution | graph.Concat):
         sources = [producers[name] for name in tail[-1].inputs if name in producers]
-        if len(sources) == 2 and sources[1].inputs == (sources[0].output,):
-            sources.pop()  # Values and their own sum or maximum are one branch.
+        if len(sources) == 2 and isinstance(sources[1], graph.Reduce):
+            sources.pop()  # A softmax spelt out joins values with their sum or maximum.
         if len(sources) != 1:
             break
         tail.append(sources[0])

@@ -11,7 +11,7 @@ from gatewright.kernels.network.builder import Names
 from gatewright.kernels.network.graph import Floats, Layer, Network, Reshape
 
 Rule = Callable[[Layer, "Rewriter"], Sequence[Layer] | None]
-"""Returns layers to run in place of one, the last with the same output; None if it does not apply."""
+"""Gives layers to run in place of one, the last with the same output, or else None."""
 
 
 def drop_dead_layers(network: Network) -> Network:

@@ -51,7 +51,7 @@ def operations(layer: Layer, network: Network) -> int:
     outputs = math.prod(layer.shape)
     match layer:
         case graph.Convolution():
-            return 2 * outputs * layer.weights[0].size
+            return 2 * outputs * math.prod(layer.weights.shape[1:])
         case graph.Pooling():
             return outputs * math.prod(layer.window.size)
         case graph.LocalResponseNorm():

@@ -20,6 +20,7 @@ from gatewright.storage.models.hub_configs import (
     TransformersProcessor,
 )
 from gatewright.storage.models.model import Model, explain_invalid
+from gatewright.storage.models.preprocessing import Preprocessing
 from gatewright.storage.models.resnet import build_resnet
 
 CONFIG = "config.json"
@@ -81,6 +82,7 @@ def _load(find: Finder, source: str, size: tuple[int, int] | None) -> Model:
             )
         return file
 
+    preprocessing: Preprocessing | None
     config_file = required(CONFIG)
     kind = _parse(_Kind, config_file, source)
     if kind.architecture in TIMM_ARCHITECTURES:

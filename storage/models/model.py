@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from pydantic import ValidationError
 
-from gatewright.kernels.network.graph import Network
+from gatewright.kernels.network.graph import Convolution, Network
 from gatewright.kernels.network.head import OutputKind, cut, feature_network, output_kind
 from gatewright.storage.errors import InputError
 from gatewright.storage.models.preprocessing import Preprocessing
@@ -27,6 +27,12 @@ class Model:
     """Whether the file declares a uint8 input: pixels from 0 to 255, passed here as floats."""
 
     def __post_init__(self) -> None:
+        for layer in self.network.layers:
+            if isinstance(layer, Convolution) and not np.isfinite(layer.weights).all():
+                raise InputError(
+                    f"{self.source}: the layer {layer.output!r} has weights that are NaN or "
+                    "infinite. Export the model from a sound checkpoint."
+                )
         outputs = math.prod(self.network.output_shape)
         if self.class_names is not None and len(self.class_names) != outputs:
             raise InputError(

@@ -28,3 +28,13 @@ class Preprocessing(BaseModel):
     std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1.0,)
     bgr: bool = False
     """Whether the network takes blue first."""
+
+    def for_size(self, size: tuple[int, int]) -> "Preprocessing":
+        """The same treatment for another input size, cropping away the same share of a picture."""
+        crop = self.crop or size
+        resize = self.resize
+        if isinstance(resize, int):
+            resize = resize * max(size) // max(crop)
+        elif resize is not None:
+            resize = (resize[0] * size[0] // crop[0], resize[1] * size[1] // crop[1])
+        return self.model_copy(update={"resize": resize, "crop": size})

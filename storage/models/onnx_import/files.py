@@ -36,7 +36,7 @@ def load_onnx(location: Location, source: str, size: tuple[int, int] | None) -> 
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         proto = onnx.ModelProto()
-    if not proto.graph.output:
+    if not proto.graph.output or not (proto.opset_import or proto.ir_version < 3):
         if content.startswith(b"version https://git-lfs"):
             raise DamagedDataError(f"{source} is a Git LFS pointer. Fetch it with `git lfs pull`.")
         raise DamagedDataError(
@@ -58,7 +58,9 @@ def import_onnx(proto: onnx.ModelProto, source: str, size: tuple[int, int] | Non
     nodes = needed_nodes(proto.graph, source)
     image = find_input(proto.graph, nodes, source)
     check_operators(nodes, image.name, source)
-    size = size or (preprocessing.crop if preprocessing else None)
+    if preprocessing is not None:
+        preprocessing = preprocessing.for_size(size) if size else preprocessing
+        size = preprocessing.crop
     settled = settle_input(image, nodes, size, source)
     network = Lowering(proto.graph, opset, image, settled.shape).run(nodes, source)
     return Model(
@@ -103,7 +105,7 @@ def _read_external_data(tensor: onnx.TensorProto, folder: Location, source: str)
 def _at_supported_opset(proto: onnx.ModelProto, source: str) -> tuple[onnx.ModelProto, int]:
     newest = onnx.defs.onnx_opset_version()
     versions = [entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS]
-    opset = max(versions, default=newest)
+    opset = max(versions, default=newest if proto.opset_import else 1)
     if opset > newest:
         raise InputError(
             f"{source} has opset {opset}, and the installed onnx package knows up to {newest}. "

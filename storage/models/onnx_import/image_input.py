@@ -11,6 +11,7 @@ from gatewright.storage.models.onnx_import.shape_operators import FLOAT_TYPES
 from gatewright.storage.models.onnx_import.window_operators import WINDOW_OPERATORS
 
 _PICTURE_CHANNELS = (1, 3, 4)
+_KEEP_AXES = ("Add", "Cast", "Div", "Identity", "Mul", "Pad", "Sub")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def find_input(
     """The one input that the nodes read. Older files list their weights as inputs too."""
     read = {name for node in nodes for name in node.input} | {graph.output[0].name}
     read -= {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name in read]
+    inputs: list[onnx.ValueInfoProto] = [value for value in graph.input if value.name in read]
     if len(inputs) != 1:
         raise InputError(
             f"{source} needs {len(inputs)} inputs {[value.name for value in inputs]}. "
@@ -55,14 +56,7 @@ def settle_input(
     declared = " x ".join(str(length or "?") for length in lengths) or "a scalar"
     channels_last = False
     if len(lengths) == 4:
-        is_read_as_nchw = any(
-            node.op_type in WINDOW_OPERATORS and node.input[0] == image.name for node in nodes
-        )
-        channels_last = (
-            lengths[3] in _PICTURE_CHANNELS
-            and lengths[1] not in _PICTURE_CHANNELS
-            and not is_read_as_nchw
-        )
+        channels_last = _is_channels_last(image.name, lengths, nodes)
         channels, height, width = (3, 1, 2) if channels_last else (1, 2, 3)
         lengths[channels] = lengths[channels] or 3
         if size is None and not (lengths[height] and lengths[width]):
@@ -77,3 +71,18 @@ def settle_input(
             "Export the model with a batch axis first, and fixed lengths after it."
         )
     return ImageInput((lengths[0] or 1, *lengths[1:]), channels_last)
+
+
+def _is_channels_last(name: str, lengths: list[int], nodes: list[onnx.NodeProto]) -> bool:
+    """What the graph does with the pixels tells; failing that, where the few channels are."""
+    pixels = {name}
+    for node in nodes:
+        if pixels.isdisjoint(node.input):
+            continue
+        if node.op_type in WINDOW_OPERATORS:
+            return False
+        if node.op_type == "Transpose":
+            return any(list(attribute.ints) == [0, 3, 1, 2] for attribute in node.attribute)
+        if node.op_type in _KEEP_AXES:
+            pixels.update(node.output)
+    return lengths[3] in _PICTURE_CHANNELS and lengths[1] not in _PICTURE_CHANNELS

@@ -166,8 +166,10 @@ class Lowering:
             [onnx.ValueInfoProto(name=name) for name in feeds],
             [onnx.ValueInfoProto(name=name) for name in proto.output if name],
         )
+        # onnx evaluates DequantizeLinear only from opset 19, which added types and nothing else.
+        opset = max(self._opset, 19) if proto.op_type == "DequantizeLinear" else self._opset
         try:
-            results = ReferenceEvaluator(graph, opsets={"": self._opset}).run(None, feeds)
+            results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
         except RuntimeError as error:
             raise ValueError(f"its constant value cannot be worked out: {error}") from error
         return [np.asarray(result) for result in results]

@@ -69,11 +69,12 @@ def _binary(operation: Operation, node: Node, build: TensorBuilder) -> Tensor:
 
 
 def _variadic(operation: Operation, node: Node, build: TensorBuilder) -> Tensor:
-    operands = [node.value(position) for position in range(len(node.inputs))]
-    result = next(operand for operand in operands if isinstance(operand, Tensor))
-    del operands[[operand is result for operand in operands].index(True)]
-    for operand in operands:
-        result = build.combine(operation, result, operand)
+    # Starting from a computed operand, no step joins two constants.
+    first = [isinstance(value, Tensor) for value in node.inputs].index(True)
+    result = node.tensor(first)
+    for position in range(len(node.inputs)):
+        if position != first:
+            result = build.combine(operation, result, node.value(position))
     return result
 
 
@@ -122,9 +123,10 @@ def _product(left: Value, right: Value, build: TensorBuilder) -> Tensor:
 def _gemm(node: Node, build: TensorBuilder) -> Tensor:
     def matrix(position: int, flag: str) -> Value:
         x = node.value(position)
-        if not node.attribute(flag, 0):
+        if not node.attribute(flag, 0) or x.ndim < 2:
             return x
-        return build.transpose(x, (1, 0)) if isinstance(x, Tensor) else x.T
+        order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+        return build.transpose(x, order) if isinstance(x, Tensor) else x.transpose(order)
 
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
     a, b = matrix(0, "transA"), matrix(1, "transB")

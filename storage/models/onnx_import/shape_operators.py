@@ -11,7 +11,6 @@ from gatewright.storage.models.onnx_import.tensors import (
     Constant,
     Tensor,
     TensorBuilder,
-    Value,
     checked_axis,
 )
 
@@ -140,10 +139,6 @@ def _expand(node: Node, build: TensorBuilder) -> Tensor:
     return _repeated(x, [new // old for new, old in zip(shape, x.shape, strict=True)], build)
 
 
-def _identity(node: Node, build: TensorBuilder) -> Value:
-    return node.value(0)
-
-
 SHAPE_OPERATORS: dict[str, Operator] = {
     "Cast": _cast,
     "Concat": _concat,
@@ -151,7 +146,7 @@ SHAPE_OPERATORS: dict[str, Operator] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
-    "Identity": _identity,
+    "Identity": lambda node, build: node.tensor(),
     "Pad": _pad,
     "Reshape": _reshape,
     "Shape": _shape,

@@ -1,8 +1,9 @@
 """ONNX's convolution, pooling and normalisation operators."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,41 +12,54 @@ from gatewright.storage.models.onnx_import.node import Node, Operator
 from gatewright.storage.models.onnx_import.tensors import Tensor, TensorBuilder
 
 
-def _window(node: Node, x: Tensor, size: Sequence[int]) -> Window:
-    lengths = x.shape[2:]
-    rank = len(lengths)
+class _Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+
+def _slides(node: Node, x: Tensor, sizes: Sequence[int]) -> list[_Slide]:
+    rank = x.ndim - 2
     strides = node.attribute("strides", [1] * rank)
     dilations = node.attribute("dilations", [1] * rank)
     pads = node.attribute("pads", [0] * 2 * rank)
-    if {len(size), len(strides), len(dilations), len(pads) / 2} != {rank} or min(strides) < 1:
+    if {len(sizes), len(strides), len(dilations), len(pads) / 2} != {rank} or min(strides) < 1:
         raise ValueError(f"its window does not fit an input of shape {x.shape}")
-    before, after = pads[:rank], pads[rank:]
     mode = node.attribute("auto_pad") or "NOTSET"
-    if mode == "VALID":
-        before = after = [0] * rank
-    elif mode in ("SAME_UPPER", "SAME_LOWER"):
-        totals = [
-            max(0, (length - 1) // stride * stride + (cells - 1) * dilation + 1 - length)
-            for length, cells, stride, dilation in zip(
-                lengths, size, strides, dilations, strict=True
-            )
-        ]
-        smaller, larger = [total // 2 for total in totals], [(total + 1) // 2 for total in totals]
-        before, after = (smaller, larger) if mode == "SAME_UPPER" else (larger, smaller)
-    elif mode != "NOTSET":
-        raise ValueError(f"auto_pad {mode!r} is unknown")
+    slides = []
+    for axis, length in enumerate(x.shape[2:]):
+        size, stride, dilation = sizes[axis], strides[axis], dilations[axis]
+        needed = max(0, (length - 1) // stride * stride + (size - 1) * dilation + 1 - length)
+        paddings = {
+            "NOTSET": (pads[axis], pads[axis + rank]),
+            "VALID": (0, 0),
+            "SAME_UPPER": (needed // 2, (needed + 1) // 2),
+            "SAME_LOWER": ((needed + 1) // 2, needed // 2),
+        }
+        if mode not in paddings:
+            raise ValueError(f"auto_pad {mode!r} is unknown")
+        slides.append(_Slide(size, stride, dilation, *paddings[mode]))
+    return slides
 
-    def pair(values: Sequence[int], for_one_row: int) -> tuple[int, int]:
-        return values[0] if rank == 2 else for_one_row, values[-1]
 
-    all_pads = (*pair(before, 0), *pair(after, 0))
-    return Window(pair(size, 1), pair(strides, 1), all_pads, pair(dilations, 1))
+def _window(slides: Sequence[_Slide]) -> Window:
+    down, across = (_Slide(), *slides)[-2:]
+    return Window(
+        size=(down.size, across.size),
+        strides=(down.stride, across.stride),
+        pads=(down.before, across.before, down.after, across.after),
+        dilations=(down.dilation, across.dilation),
+    )
 
 
 def _convolution(node: Node, build: TensorBuilder) -> Tensor:
     x, weights = node.tensor(), node.constant(1)
     source = build.feature_map(x)
-    window = _window(node, x, node.attribute("kernel_shape", weights.shape[2:]))
+    window = _window(_slides(node, x, node.attribute("kernel_shape", weights.shape[2:])))
     bias = node.constant(2, np.zeros(len(weights)))
     if weights.ndim == 3:
         weights = weights[:, :, np.newaxis]
@@ -55,16 +69,25 @@ def _convolution(node: Node, build: TensorBuilder) -> Tensor:
 
 def _pooling(kind: Literal["max", "mean"], node: Node, build: TensorBuilder) -> Tensor:
     node.ignore("storage_order")  # It concerns the indices, which are never produced.
+    ceil, count_padding = node.attribute("ceil_mode"), node.attribute("count_include_pad")
+
+    def pool(x: Tensor, slides: Sequence[_Slide]) -> Tensor:
+        source, window = build.feature_map(x), _window(slides)
+        name = build.layers.pool(
+            source, kind, window, ceil=bool(ceil), count_padding=bool(count_padding)
+        )
+        return build.from_feature_map(name, x)
+
     x = node.tensor()
-    source = build.feature_map(x)
-    name = build.layers.pool(
-        source,
-        kind,
-        _window(node, x, node.attribute("kernel_shape")),
-        ceil=bool(node.attribute("ceil_mode", 0)),
-        count_padding=bool(node.attribute("count_include_pad", 0)),
-    )
-    return build.from_feature_map(name, x)
+    slides = _slides(node, x, node.attribute("kernel_shape"))
+    if len(slides) != 3:
+        return pool(x, slides)
+    # A volume is pooled within each plane, and then across the planes.
+    batch, channels, depth, *plane = x.shape
+    x = pool(build.reshape(x, (batch, channels * depth, *plane)), slides[1:])
+    plane = list(x.shape[2:])
+    x = pool(build.reshape(x, (batch, channels, depth, math.prod(plane))), [slides[0], _Slide()])
+    return build.reshape(x, (*x.shape[:3], *plane))
 
 
 def _global_pooling(kind: Literal["max", "mean"], node: Node, build: TensorBuilder) -> Tensor:

@@ -1,0 +1,206 @@
+"""Whole models, from their files to their outputs, against ONNX Runtime and the ONNX standard.
+
+Everything runs on the reference. Compiling kernels is slow on a CPU, so on OpenCL devices a few
+cases of each kind run by default, and the rest are marked slow.
+"""
+
+import re
+from functools import cache, lru_cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from gatewright.accel.devices import list_devices
+from gatewright.accel.network.engine import open_network
+from gatewright.accel.opencl import Runtime
+from gatewright.kernels.network.reference import run_network
+from gatewright.storage.errors import InputError
+from gatewright.storage.models.loading import load_model
+from gatewright.storage.models.onnx_import.files import import_onnx
+from gatewright.storage.models.onnx_import.lowering import OPERATORS
+from support.onnx_families import FAMILIES
+from support.onnx_models import TOLERANCE, peer_answers, random_images, relative_error
+from support.onnx_standard import LIGHT_MODELS, light_model, node_case, standard_cases
+from support.pretrained import MICROSOFT_RESNET_50, RESNET_18, RESNET_50, resnet_onnx
+from support.random_graphs import random_graph
+
+OPENCL_DEVICES = {device.id: device for device in list_devices() if device.handle is not None}
+
+# The standard's cases that are refused, and the words that refuse them.
+REFUSED = {
+    # Training takes statistics over the batch or draws random numbers.
+    "batchnorm.*training_mode|training_dropout(?!_zero_ratio)": "training mode",
+    # No image is, or leads to, a tensor without elements.
+    "_empty_(batch|features|input$|set)|allowzero_reordered|zero_size": "fixed lengths",
+    "pad_to_empty|slice_start_out_of_bounds": "empty",
+}
+# Where the standard's expected values are not exact, ONNX Runtime's are used. The first are typed
+# in with four digits. The second count cells beyond the input in the divisor although there is no
+# padding, against the standard's other ceil-mode cases.
+PEER_DECIDES = (
+    "test_averagepool_2d_ceil_last_window_starts_on_pad",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
+ANY_INPUT_MAY_VARY = ("Add", "Concat", "Div", "Gemm", "MatMul", "Max", "PRelu", "Pow", "Sub", "Sum")
+# No case of these has a float32 input and output; the families and the importer's tests use them.
+WITHOUT_CASES = {"Cast", "Shape", "Size"}
+
+
+def on_devices(cases, *, quick=(), large=()):
+    """Parametrises `run` and `case`. Quick cases run everywhere by default, large ones nowhere."""
+    parameters = []
+    for case in cases:
+        for device in ("reference", *OPENCL_DEVICES):
+            is_slow = case in large or (device != "reference" and case not in quick)
+            parameters.append(pytest.param(device, case, marks=[pytest.mark.slow] * is_slow))
+    return pytest.mark.parametrize(("run", "case"), parameters, indirect=["run"])
+
+
+@cache
+def opened(device_id):
+    return Runtime(OPENCL_DEVICES[device_id])
+
+
+@pytest.fixture
+def run(request):
+    """Gives a model's output on one device, as a flat row for each image."""
+
+    def run(model, images):
+        network = model.network
+        images = images.reshape(-1, *network.input_shape)
+        if request.param == "reference":
+            return run_network(network, images).reshape(len(images), -1)
+        runtime = opened(request.param)
+        engine = open_network(network, runtime.device, runtime, memory_bytes=4 << 30, batch_size=2)
+        try:
+            return engine.run(images).reshape(len(images), -1)
+        finally:
+            engine.close()
+
+    return run
+
+
+def assert_agrees(actual, expected):
+    assert relative_error(actual, expected) < TOLERANCE
+    # An output that hardly depends on the image would hide a wrong early layer, or mixed images.
+    assert relative_error(expected[:1], expected[-1:]) > 10 * TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def onnx_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("resnets")
+
+
+@on_devices([RESNET_18, RESNET_50, MICROSOFT_RESNET_50], large=[RESNET_50])
+def test_pretrained_resnets(run, case, onnx_folder):
+    path = resnet_onnx(case, onnx_folder)
+    images = random_images((3, 224, 224), count=2)
+    expected = peer_answers(path, images)
+    assert_agrees(run(load_model(case), images), expected)
+    assert_agrees(run(load_model(path), images), expected)
+
+
+@on_devices(["mnist/model.onnx"], quick=["mnist/model.onnx"])
+def test_the_model_zoos_mnist_gives_its_published_output(run, case, public_data):
+    path = public_data / "onnx" / case
+    image, output = (
+        numpy_helper.to_array(onnx.load_tensor(path.parent / name))
+        for name in ("input_0.pb", "output_0.pb")
+    )
+    images = np.concatenate([image, random_images((1, 28, 28), count=2)])
+    assert_agrees(
+        run(load_model(path), images), np.vstack([output, peer_answers(path, images[1:])])
+    )
+
+
+@on_devices(["squeezenet/SqueezeNet_fp16.onnx"])
+def test_float16_weights_are_computed_in_float32(run, case, public_data):
+    path = public_data / "onnx" / case
+    widened = onnx.load(path)
+    for tensor in widened.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT16:
+            values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for value in (*widened.graph.input, *widened.graph.output, *widened.graph.value_info):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    for node in widened.graph.node:
+        if node.op_type == "Cast":
+            node.attribute[0].i = onnx.TensorProto.FLOAT
+    images = 40 * random_images((3, 224, 224), count=2)
+    assert_agrees(run(load_model(path), images), peer_answers(widened, images))
+
+
+@lru_cache(maxsize=1)
+def light_case(name):
+    """Kept while the devices take their turns."""
+    proto = light_model(name)
+    model = import_onnx(proto, name)
+    images = random_images(model.network.input_shape, count=2)
+    return model, images, peer_answers(proto, images)
+
+
+@on_devices(LIGHT_MODELS, large=["bvlc_alexnet", "vgg19", "zfnet512"])
+def test_light_models(run, case):
+    model, images, expected = light_case(case)
+    assert_agrees(run(model, images), expected)
+
+
+@on_devices(FAMILIES, quick=["efficientnet", "keras"])
+def test_network_families(run, case):
+    proto = FAMILIES[case]()
+    model = import_onnx(proto, case)
+    images = random_images(model.network.input_shape)
+    assert_agrees(run(model, images), peer_answers(proto, images))
+
+
+def check_random_graph(run, seed):
+    proto, shape = random_graph(seed)
+    images = random_images(shape, seed=seed)
+    actual = run(import_onnx(proto, f"seed {seed}"), images)
+    assert relative_error(actual, peer_answers(proto, images)) < TOLERANCE, f"seed {seed}"
+
+
+@on_devices(range(12), quick=[0])
+def test_random_graphs(run, case):
+    check_random_graph(run, case)
+
+
+@pytest.mark.parametrize("run", ["reference"], indirect=True)
+def test_many_random_graphs(run):
+    for seed in range(12, 200):
+        check_random_graph(run, seed)
+
+
+def refusal_of(name):
+    return next((words for pattern, words in REFUSED.items() if re.search(pattern, name)), None)
+
+
+@on_devices(sorted(OPERATORS.keys() - WITHOUT_CASES), quick=["Conv"])
+def test_the_standards_cases(run, case):
+    checked = 0
+    for name, model, inputs, outputs in standard_cases()[case]:
+        if refusal_of(name):
+            continue
+        variants = [{"output": index} for index in range(len(outputs) if case == "Split" else 1)]
+        if case in ANY_INPUT_MAY_VARY:
+            others = [index for index in range(1, len(inputs)) if inputs[index].dtype == np.float32]
+            variants += [{"image": index} for index in others if "zero_beta" not in name]
+        for variant in variants:
+            proto, images, expected = node_case(model, inputs, outputs, **variant)
+            if name in PEER_DECIDES:
+                expected = peer_answers(proto, images)
+            actual = run(import_onnx(proto, name), images)
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, err_msg=name)
+            checked += 1
+    assert checked
+
+
+def test_the_standards_other_cases_are_refused_for_the_stated_reasons():
+    assert OPERATORS.keys() - standard_cases().keys() == WITHOUT_CASES
+    cases = [case for cases in standard_cases().values() for case in cases if refusal_of(case[0])]
+    assert cases
+    for name, *case in cases:
+        with pytest.raises(InputError, match=refusal_of(name)):
+            import_onnx(node_case(*case)[0], "model")

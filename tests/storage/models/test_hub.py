@@ -1,0 +1,195 @@
+"""ResNets in Hugging Face's layout: the published ones, and tiny ones in folders."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from gatewright.kernels.network.reference import run_network
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.models.loading import load_model
+from gatewright.storage.models.preprocessing import Preprocessing
+from support.onnx_models import TOLERANCE, peer_answers, random_images, relative_error
+from support.pretrained import (
+    MICROSOFT_RESNET_50,
+    RESNET_18,
+    microsoft_unit,
+    resnet_model,
+    timm_unit,
+)
+
+TIMM = {
+    "architecture": "resnet18",
+    "label_names": ["n1", "n2", "n3"],
+    "label_descriptions": {"n2": "café"},
+    "pretrained_cfg": {
+        "input_size": [3, 32, 32],
+        "interpolation": "bilinear",
+        "crop_pct": 0.9,
+        "mean": [0.5, 0.5, 0.5],
+        "std": [0.2, 0.2, 0.2],
+    },
+}
+TRANSFORMERS = {
+    "model_type": "resnet",
+    "depths": [2] * 4,
+    "id2label": {"1": "b", "0": "a", "2": "c"},
+}
+
+
+def tiny_weights(config, sizes):
+    """Random weights for four stages of two blocks, a few channels wide."""
+    random, weights = np.random.default_rng(0), {}
+
+    def add(names, inputs, outputs, size):
+        kernel = random.normal(size=(outputs, inputs, size, size)) / np.sqrt(inputs * size * size)
+        weights[f"{names[0]}.weight"] = kernel
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            weights[f"{names[1]}.{name}"] = random.uniform(0.5, 1.5, outputs)
+
+    if "architecture" in config:
+        stem, unit, classifier = ("conv1", "bn1"), timm_unit, "fc"
+    else:
+        stem = [f"resnet.embedder.embedder.{part}" for part in ("convolution", "normalization")]
+        unit, classifier = microsoft_unit, "classifier.1"
+    add(stem, 3, 4, 7)
+    channels = 4
+    for stage, block in np.ndindex(4, 2):
+        width = 4 + 2 * stage
+        if width != channels:
+            add(unit(stage, block, None), channels, width, 1)
+        for index, size in enumerate(sizes):
+            add(unit(stage, block, index), channels, width, size)
+            channels = width
+    weights[f"{classifier}.weight"] = random.normal(size=(3, channels))
+    weights[f"{classifier}.bias"] = random.normal(size=3)
+    return {name: values.astype(np.float32) for name, values in weights.items()}
+
+
+def write_model(folder, config, weights=None):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights or tiny_weights(config, (3, 3)), folder / "model.safetensors")
+    return folder
+
+
+def test_the_published_configs_give_preprocessing_and_class_names():
+    microsoft, timm = load_model(MICROSOFT_RESNET_50), load_model(RESNET_18)
+    assert microsoft.preprocessing == Preprocessing(
+        resize=256,
+        crop=(224, 224),
+        interpolation="bicubic",
+        scale=1 / 255,
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+    )
+    assert timm.preprocessing == microsoft.preprocessing.model_copy(update={"resize": 235})
+    assert (microsoft.class_names[340], timm.class_names) == ("zebra", None)
+    assert microsoft.features().network.output_shape == (2048,)
+
+
+def test_a_cached_model_never_calls_the_hub():
+    load_model(RESNET_18)
+    code = f"from gatewright.storage.models.loading import load_model; load_model({RESNET_18!r})"
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
+        subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | endpoint, check=True, timeout=120
+        )
+        silent_hub.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent_hub.accept()
+
+
+def test_an_id_that_cannot_be_fetched_is_explained(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="example/no-such-model is not a file or folder"):
+        load_model("example/no-such-model")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        (TIMM, (3, 3)),
+        (TIMM | {"architecture": "resnet26"}, (1, 3, 1)),
+        (TRANSFORMERS | {"layer_type": "basic"}, (3, 3)),
+        (TRANSFORMERS, (1, 3, 1)),
+    ],
+)
+def test_a_folder_gives_the_right_answers(tmp_path, config, sizes, dtype):
+    weights = {name: x.astype(dtype) for name, x in tiny_weights(config, sizes).items()}
+    model = load_model(write_model(tmp_path, config, weights), size=(40, 40))
+    peer = resnet_model({name: x.astype(np.float32) for name, x in weights.items()}, size=40)
+    images = random_images((3, 40, 40))
+    assert (
+        relative_error(run_network(model.network, images), peer_answers(peer, images)) < TOLERANCE
+    )
+
+
+def test_a_folder_gives_its_class_names_and_preprocessing(tmp_path):
+    model = load_model(write_model(tmp_path, TIMM))
+    assert model.class_names == ("n1", "café", "n3")
+    assert (model.preprocessing.resize, model.image_shape) == (35, (3, 32, 32))
+
+    write_model(tmp_path, TRANSFORMERS | {"layer_type": "basic"})
+    assert load_model(tmp_path).class_names == ("a", "b", "c")
+    assert load_model(tmp_path).preprocessing is None
+    processor = {"size": {"shortest_edge": 384}, "do_normalize": False, "resample": 2}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor), "utf-8-sig")
+    assert load_model(tmp_path).preprocessing == Preprocessing(crop=(384, 384), scale=1 / 255)
+
+
+def test_a_stride_in_the_first_convolution_is_followed(tmp_path):
+    config = TRANSFORMERS | {"downsample_in_bottleneck": True}
+    network = load_model(write_model(tmp_path, config, tiny_weights(config, (1, 3, 1)))).network
+    assert network.shapes["resnet.encoder.stages.1.layers.0.layer.0.convolution"] == (6, 28, 28)
+
+
+def test_a_model_without_a_classifier_gives_features(tmp_path):
+    weights = {name: x for name, x in tiny_weights(TIMM, (3, 3)).items() if "fc." not in name}
+    model = load_model(write_model(tmp_path, TIMM, weights))
+    assert model.network.output_shape == model.features().network.output_shape == (10,)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (TIMM | {"architecture": "resnetblur18"}, "is resnetblur18, and only"),
+        (TIMM | {"architecture": "resnet34"}, "'layer1.2.conv1.weight' are missing"),
+        (TIMM | {"architecture": "resnet26"}, "layer1.0.conv1 is not a 1 x 1"),
+        (TIMM | {"global_pool": "max"}, "global_pool"),
+        (TIMM | {"model_args": {"output_stride": 8}}, "output_stride"),
+        (TIMM | {"pretrained_cfg": TIMM["pretrained_cfg"] | {"crop_mode": "border"}}, "crop_mode"),
+        (TRANSFORMERS | {"hidden_act": "gelu"}, "hidden_act"),
+        (
+            TRANSFORMERS | {"layer_type": "basic", "depths": [2, 2, 2, 1]},
+            "no place for the weights",
+        ),
+        (TRANSFORMERS | {"layer_type": "basic", "downsample_in_first_stage": True}, "shortcut"),
+        ({"model_type": "vit"}, "is vit, and only"),
+    ],
+)
+def test_a_variant_that_would_be_computed_wrongly_is_refused(tmp_path, config, cause):
+    with pytest.raises(InputError, match=cause):
+        load_model(write_model(tmp_path, config))
+
+
+def test_an_incomplete_folder_is_explained(tmp_path):
+    with pytest.raises(InputError, match="is not a model"):
+        load_model(tmp_path)
+    weights = write_model(tmp_path, TIMM) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    with pytest.raises(DamagedDataError, match="not a whole safetensors file"):
+        load_model(tmp_path)
+    weights.unlink()
+    with pytest.raises(InputError, match=r"has no model\.safetensors"):
+        load_model(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(InputError, match=r"config\.json is wrong.*Invalid JSON"):
+        load_model(tmp_path)
