@@ -39,7 +39,7 @@ def check_output_folder(
         if not overwrite:
             raise _already_exists(target)
     elif (target / UNFINISHED).exists():
-        _refuse_live_writer(target)
+        refuse_live_writer(target)
     elif not target.is_folder() or target.children():
         raise OutputExistsError(
             f"{target} already exists and is not a Gatewright {kind}, so it is never overwritten. "
@@ -62,10 +62,10 @@ def writing_folder(
     folder = target.parent / f".{target.name}.gatewright-new" if replacing else target
     existed = folder == target and target.exists()
     if (folder / UNFINISHED).exists():
-        _refuse_live_writer(folder)
+        refuse_live_writer(folder)
     _empty(folder)
     try:
-        _mark_unfinished(folder)
+        mark_unfinished(folder)
         with target.explain_errors("write"):
             yield folder
     except BaseException:
@@ -87,7 +87,7 @@ def _swap(new: Location, target: Location, manifest: str) -> None:
         old.remove()
         return
     # An object store cannot rename a folder, so the manifest goes first and comes back last.
-    _mark_unfinished(target)
+    mark_unfinished(target)
     (target / manifest).remove()
     _empty(target, keep_mark=True)
     for file in sorted(new.files(), key=lambda file: file == new / manifest):
@@ -106,11 +106,11 @@ def _empty(folder: Location, *, keep_mark: bool = False) -> None:
         (folder / UNFINISHED).remove()
 
 
-def _mark_unfinished(folder: Location) -> None:
+def mark_unfinished(folder: Location) -> None:
     (folder / UNFINISHED).write_bytes(f"{socket.gethostname()} {os.getpid()}".encode())
 
 
-def _refuse_live_writer(folder: Location) -> None:
+def refuse_live_writer(folder: Location) -> None:
     import psutil
 
     host, _, process = (folder / UNFINISHED).read_bytes().decode().rpartition(" ")
