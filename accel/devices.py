@@ -6,21 +6,31 @@ A listed device is not yet a working one: workers prove theirs with a known-answ
 import functools
 import logging
 import os
+import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pyopencl as cl
 
+from gatewright.accel.fpga.compiler import NO_COMPILER, find_compiler
+from gatewright.accel.fpga.xrt_platform import hiding_broken_xrt, xrt_trouble
 from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.xclbin import Xclbin, read_xclbin
 
 logger = logging.getLogger(__name__)
 
 INSTALL_EMULATOR = 'To add a CPU emulator, run pip install ".[cpu]" in the Gatewright folder'
-KINDS_BEST_FIRST = ("gpu", "cpu", "reference")
+KINDS_BEST_FIRST = ("fpga", "gpu", "cpu", "reference", "fpga-sim", "fpga-emu")
+SIMULATORS = ("fpga-sim", "fpga-emu")
 POCL = "Portable Computing Language"
+XRT = "Xilinx"
+INTEL_FPGA_EMULATOR = "Intel(R) FPGA Emulation Platform"
+EMULATOR_VARIABLE = "GATEWRIGHT_INTEL_FPGA_EMULATOR"
+EMULATOR_LIBRARY = "lib/libintelocl_emu.so"
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,21 @@ class Device:
     compute_units: int
     memory_bytes: int
     handle: cl.Device | None = field(default=None, repr=False, compare=False)
+    """Set where OpenCL source can be built, which is not so on an FPGA."""
+    xrt_handle: cl.Device | None = field(default=None, repr=False, compare=False)
+    bitstream: Xclbin | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def is_fpga(self) -> bool:
+        """Whether it runs HLS designs, in fabric or in simulation."""
+        return self.kind in ("fpga", "fpga-sim")
+
+    @property
+    def needs_bitstream(self) -> bool:
+        return self.kind == "fpga" and self.bitstream is None
+
+    def is_named_by(self, choice: str) -> bool:
+        return any(name in (self.kind, self.id) for name in split_choice(choice))
 
     def __str__(self) -> str:
         return f"{self.id} ({self.name}, {self.runtime})"
@@ -41,7 +66,7 @@ class Device:
 
 @functools.cache
 def list_devices() -> tuple[Device, ...]:
-    """Every listed device, best first, ending with the NumPy reference."""
+    """Every listed device, best first. The simulators follow the NumPy reference."""
     numbers: Counter[str] = Counter()
     devices = []
     for handle in _opencl_devices():
@@ -52,18 +77,60 @@ def list_devices() -> tuple[Device, ...]:
     devices.append(
         Device("reference", "reference", "NumPy", "float64", 1, psutil.virtual_memory().total)
     )
+    if find_compiler() is not None:
+        devices.append(simulated_card(0))
     return tuple(sorted(devices, key=lambda device: KINDS_BEST_FIRST.index(device.kind)))
 
 
-def matching_devices(choice: str) -> list[Device]:
-    """The devices that `choice` (`auto`, a kind or an id) allows, best first."""
+def simulated_card(number: int) -> Device:
+    """There are as many as are asked for; only the first is listed."""
+    return Device(f"fpga-sim:{number}", "fpga-sim", "simulated card", "C simulation", 1, 0)
+
+
+def split_choice(choice: str) -> list[str]:
+    """`fpga,cpu` asks for workers on both."""
+    return [name.strip() for name in choice.split(",")]
+
+
+def matching_devices(choice: str, bitstream: str | None = None) -> list[Device]:
+    """The devices that `choice` (`auto`, or kinds and ids) allows, best first for each name.
+
+    `auto` never means a simulator, and means an FPGA only when there is a bitstream for it.
+    """
+    design = None if bitstream is None else read_xclbin(Location(bitstream))
+    if choice == "auto":
+        left_out = SIMULATORS if design else (*SIMULATORS, "fpga")
+        matches = [device for device in list_devices() if device.kind not in left_out]
+    else:
+        matches = [device for name in split_choice(choice) for device in _named(name)]
+        if design and not any(device.is_fpga for device in matches):
+            raise InputError(f"--bitstream is for --device fpga or fpga-sim, not for {choice}.")
+    return [replace(device, bitstream=design) if device.is_fpga else device for device in matches]
+
+
+def _named(name: str) -> list[Device]:
     listed = list_devices()
-    matches = [device for device in listed if choice in ("auto", device.kind, device.id)]
-    if not matches:
-        ids = ", ".join(device.id for device in listed)
-        remedy = f" {INSTALL_EMULATOR}." if choice == "cpu" else ""
-        raise InputError(f"There is no device '{choice}' here. This machine has: {ids}.{remedy}")
-    return matches
+    if (numbered := re.fullmatch(r"fpga-sim:(0|[1-9][0-9]{0,3})", name)) and find_compiler():
+        return [simulated_card(int(numbered[1]))]
+    if matches := [device for device in listed if name in (device.kind, device.id)]:
+        return matches
+    ids = ", ".join(device.id for device in listed)
+    kind = name.partition(":")[0]
+    remedy = None if any(device.kind == kind for device in listed) else _how_to_get(kind)
+    raise InputError(
+        f"There is no device '{name}' here. This machine has: {ids}."
+        + (f" {remedy}." if remedy else "")
+    )
+
+
+def _how_to_get(kind: str) -> str | None:
+    if kind == "fpga":
+        return f"{xrt_trouble() or 'XRT lists no card'}, or simulate one with --device fpga-sim"
+    return {
+        "cpu": INSTALL_EMULATOR,
+        "fpga-sim": NO_COMPILER,
+        "fpga-emu": f"Set {EMULATOR_VARIABLE} to the folder of Intel's emulator (docs/fpga.md)",
+    }.get(kind)
 
 
 def limit_cpu_threads(threads: int) -> None:
@@ -73,9 +140,14 @@ def limit_cpu_threads(threads: int) -> None:
 
 
 def _opencl_devices() -> list[cl.Device]:
-    _register_intel_runtime()
+    # Intel's two runtimes share libraries and settings, so a process gets one of them.
+    if os.environ.get(EMULATOR_VARIABLE):
+        _register_intel_fpga_emulator(Path(os.environ[EMULATOR_VARIABLE]))
+    else:
+        _register_intel_runtime()
     try:
-        platforms = cl.get_platforms()
+        with hiding_broken_xrt():
+            platforms = cl.get_platforms()
     except (cl.Error, RuntimeError) as error:
         logger.debug("No OpenCL platform: %s", error)
         return []
@@ -96,21 +168,48 @@ def _register_intel_runtime() -> None:
         installed = metadata.files("intel-opencl-rt") or []
     except metadata.PackageNotFoundError:
         return
-    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
     for file in installed:
         if file.name in ("libintelocl.so", "intelocl64.dll"):
-            library = str(Path(str(file.locate())).resolve())
-            os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(dict.fromkeys([*known, library]))
+            _register(Path(str(file.locate())))
+
+
+def _register_intel_fpga_emulator(folder: Path) -> None:
+    if not (folder / EMULATOR_LIBRARY).is_file():
+        raise InputError(
+            f"{EMULATOR_VARIABLE} names {folder}, which has no {EMULATOR_LIBRARY}. "
+            "Install the emulator there as docs/fpga.md describes, or unset the variable."
+        )
+    # Left to itself, it generates wrong code for processors newer than it is.
+    os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", "core-avx2")
+    _register(folder / EMULATOR_LIBRARY)
+
+
+def _register(library: Path) -> None:
+    known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    libraries = dict.fromkeys([*known, str(library.resolve())])
+    os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(libraries)
 
 
 def _kind(handle: cl.Device) -> str | None:
+    if handle.platform.name == XRT:
+        return "fpga"
+    if handle.platform.name.startswith(INTEL_FPGA_EMULATOR):
+        return "fpga-emu"
     if handle.type & cl.device_type.GPU:
         return "gpu"
     return "cpu" if handle.type & cl.device_type.CPU else None
 
 
 def _describe(handle: cl.Device, kind: str, number: int) -> Device:
+    if kind == "fpga":
+        # An emulated card must never pass for a real one. Its sizes come from the bitstream.
+        mode = os.environ.get("XCL_EMULATION_MODE")
+        runtime = f"XRT in {mode} mode" if mode else "XRT"
+        name = handle.name.strip() or "unnamed card"
+        return Device(f"fpga:{number}", kind, name, runtime, 1, 0, xrt_handle=handle)
     platform = "PoCL" if handle.platform.name == POCL else handle.platform.name
+    if kind == "fpga-emu":
+        platform = "Intel's FPGA emulator"
     return Device(
         id=f"{kind}:{number}",
         kind=kind,

@@ -20,7 +20,8 @@ class Compute(BaseModel):
 
     device: str = Field(
         "auto",
-        description="auto, cpu, gpu, fpga, fpga-sim, reference, or an id from `devices`.",
+        description="auto, cpu, gpu, fpga, fpga-sim, reference, or an id from `devices`; "
+        "several, as in fpga,cpu, share the job.",
     )
     workers: int | None = Field(
         None,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gatewright.accel.devices import Device
+from gatewright.accel.fpga.opening import open_fpga_engine
 from gatewright.accel.gradient.engine import GradientEngine, ReferenceEngine
 from gatewright.accel.gradient.opencl_engine import OpenCLEngine
 from gatewright.accel.opencl import Runtime
@@ -17,6 +18,8 @@ def open_gradient_engine(
     problem: Problem, device: Device, runtime: Runtime | None, cores: int
 ) -> GradientEngine:
     """An engine that has passed its known-answer test. `cores` is its share of a CPU."""
+    if device.is_fpga:
+        return open_fpga_engine(problem, device, cores)
     if runtime is None:
         return ReferenceEngine(problem)
     tile_rule = gpu_plan if runtime.target.is_gpu else cpu_plan

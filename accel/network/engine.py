@@ -28,6 +28,8 @@ def open_network(
     """
     if batch_size is not None and batch_size < 1:
         raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+    if device.is_fpga:
+        raise InputError(f"{device} has no kernel for float32 networks. Use --device cpu or gpu.")
     if device.kind == "reference":
         return ReferenceEngine(network, memory_bytes, batch_size, keep_activations)
     runtime = runtime or Runtime(device)

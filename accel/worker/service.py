@@ -3,7 +3,10 @@
 A job opens a *task* on each worker: an object built as `task_class(bound_device, *arguments)`,
 whose methods the driver then calls. Tasks run on one thread, so the device serves one call at a
 time and the worker's event loop stays free to answer pings. A task is dropped, and its device
-memory with it, when its job closes or stops renewing it.
+memory with it, when its job closes or stops renewing it; its `close`, if any, runs first.
+
+A method `x` may have a `before_x`, which gets the arguments as soon as they arrive and returns at
+once with a future of the arguments for `x`. So input is prepared while the device is busy.
 """
 
 import asyncio
@@ -97,7 +100,10 @@ class Service:
         job = self.jobs.get(name)
         if job is None:
             raise JobExpiredError("it had dropped the job")
-        return await self._on_device_thread(getattr(job.task, method), *arguments)
+        task = job.task
+        if (before := getattr(task, f"before_{method}", None)) is not None:
+            arguments = await asyncio.wrap_future(before(*arguments))
+        return await self._on_device_thread(getattr(task, method), *arguments)
 
     async def _renew(self, name: str) -> None:
         if name in self.jobs:
@@ -114,9 +120,8 @@ class Service:
         if self._bound is None or (wanted != self._bound_for and not in_use):
             self._bound = None
             self._bound, self._bound_for = bind(*wanted), wanted
-        device = self._bound.device
-        if request.device not in ("auto", device.kind, device.id):
-            raise OtherDeviceError(f"it is bound to {device}")
+        if reason := self._bound.mismatch(request):
+            raise OtherDeviceError(reason)
         return self._bound
 
     async def _on_device_thread(self, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -125,6 +130,8 @@ class Service:
 
 
 def _release(job: _Job) -> None:
+    if hasattr(job.task, "close"):
+        job.task.close()
     job.task = None
     gc.collect()
 

@@ -94,7 +94,7 @@ def _joining(address: str) -> Iterator[Client]:
 def _start_local(stack: ExitStack, request: DeviceRequest, count: int | None) -> Cluster:
     from gatewright.accel.worker.binding import card_count
 
-    cards = card_count(request.device)
+    cards = card_count(request.device, request.bitstream)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gatewright-")))
     # Without routes, Dask neither imports nor serves its web pages.
     with dask.config.set({"distributed.scheduler.http.routes": []}):

@@ -1,0 +1,1 @@
+"""FPGA cards, real and simulated, behind one host."""

@@ -1,0 +1,122 @@
+// What every design shares: memory words, small vectors and streams.
+//
+// The sources compile with Vitis HLS and with any C++14 compiler. Only synthesis needs a header
+// of AMD's.
+#pragma once
+
+#include <cassert>
+#include <cstdint>
+
+#ifdef __SYNTHESIS__
+
+#include <hls_stream.h>
+
+template <typename T>
+using Stream = hls::stream<T>;
+
+#define ON_CHIP
+
+#else
+
+#include <cstddef>
+#include <vector>
+
+// Simulated tasks run one after another, so a stream holds all that its writer produces.
+template <typename T>
+class Stream {
+public:
+    ~Stream() { assert(items.empty() && "a stream was left with data in it"); }
+
+    void write(const T &item) { items.push_back(item); }
+
+    T read() {
+        assert(!items.empty() && "a read from an empty stream would hang the hardware");
+        const T item = items[next++];
+        if (next == items.size()) {
+            items.clear();
+            next = 0;
+        }
+        return item;
+    }
+
+private:
+    std::vector<T> items;
+    std::size_t next = 0;
+};
+
+// Too large for a stack. Each simulated compute unit is a thread, and its memories keep their
+// old contents between launches, as a real one's do.
+#define ON_CHIP static thread_local
+
+#endif
+
+template <typename T, int N>
+struct Array {
+    T at[N];
+};
+
+// One beat of a 512-bit memory port.
+constexpr int WORD_LANES = 16;
+using Word = Array<uint32_t, WORD_LANES>;
+
+template <typename T, int N>
+inline Array<T, N> operator+(const Array<T, N> &left, const Array<T, N> &right) {
+#pragma HLS inline
+    Array<T, N> sum;
+    for (int i = 0; i < N; i++) {
+#pragma HLS unroll
+        sum.at[i] = left.at[i] + right.at[i];
+    }
+    return sum;
+}
+
+template <int N>
+inline Array<float, N> operator*(const Array<float, N> &values, float factor) {
+#pragma HLS inline
+    Array<float, N> product;
+    for (int i = 0; i < N; i++) {
+#pragma HLS unroll
+        product.at[i] = values.at[i] * factor;
+    }
+    return product;
+}
+
+// A balanced tree of adders over N terms. Synthesis never reorders floating-point sums, so a
+// plain loop would become a chain.
+template <int N, int FIRST = 0>
+struct Tree {
+    template <typename T>
+    static T sum(const T terms[]) {
+#pragma HLS inline
+        return Tree<N / 2, FIRST>::sum(terms) + Tree<N - N / 2, FIRST + N / 2>::sum(terms);
+    }
+};
+
+template <int FIRST>
+struct Tree<1, FIRST> {
+    template <typename T>
+    static T sum(const T terms[]) {
+#pragma HLS inline
+        return terms[FIRST];
+    }
+};
+
+// Unions are the way to reinterpret bits that Vitis HLS, GCC and Clang all support.
+union FloatBits {
+    uint32_t bits;
+    float value;
+};
+
+inline float as_float(uint32_t bits) {
+#pragma HLS inline
+    FloatBits both;
+    both.bits = bits;
+    return both.value;
+}
+
+inline uint32_t as_bits(float value) {
+#pragma HLS inline
+    FloatBits both;
+    both.value = value;
+    return both.bits;
+}
