@@ -14,6 +14,8 @@ class GradientEngine(Protocol):
     """Holds rows on one device. The sums of a shard never depend on what else is loaded."""
 
     problem: Problem
+    gives_loss: bool
+    """False if the sums hold the gradient alone."""
 
     @property
     def configuration(self) -> str:
@@ -33,6 +35,7 @@ class ReferenceEngine:
     """Float64 NumPy on the host."""
 
     BLOCK_ROWS = 512
+    gives_loss = True
     configuration = f"reference BLOCK_ROWS={BLOCK_ROWS}"
 
     def __init__(self, problem: Problem) -> None:

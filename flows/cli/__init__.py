@@ -17,6 +17,7 @@ COMMANDS = {
     "shard": ("shard", "Store a table or an image set as a zarr dataset."),
     "train": ("train", "Fit a logistic regression."),
     "predict": ("predict", "Apply a trained run to a table."),
+    "infer": ("infer", "Run a convolutional network over a set of images."),
     "inspect": ("inspect", "Describe a dataset, a run or a model."),
 }
 INTERRUPTED = 130

@@ -2,7 +2,7 @@
 
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Literal, TypeVar
 
 import click
@@ -22,13 +22,16 @@ track_flag = click.option(
 )
 
 
-def flags_from(*models: type[BaseModel]) -> Callable[[Command], Command]:
+def flags_from(
+    *models: type[BaseModel], without: Container[str] = ()
+) -> Callable[[Command], Command]:
     """One flag for each field. A flag that is not given arrives as None."""
 
     def decorate(command: Command) -> Command:
         fields = [item for model in models for item in model.model_fields.items()]
         for name, field in reversed(fields):
-            command = _flag(name, field)(command)
+            if name not in without:
+                command = _flag(name, field)(command)
         return command
 
     return decorate
@@ -42,12 +45,13 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     flag = name.replace("_", "-")
     text = field.description or ""
     if field.default not in (None, False, ()):
-        text += f" Default: {field.default}."
+        shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+        text += f" Default: {shown}."
     kind = _without_none(field.annotation)
     if kind is bool:
         return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text)
     if typing.get_origin(kind) is tuple:
-        return click.option(f"--{flag}", name, multiple=True, metavar="COLUMN", help=text)
+        return click.option(f"--{flag}", name, multiple=True, help=f"{text} Repeatable.")
     if typing.get_origin(kind) is Literal:
         return click.option(f"--{flag}", name, type=click.Choice(typing.get_args(kind)), help=text)
     return click.option(f"--{flag}", name, type=kind if kind in (int, float) else str, help=text)

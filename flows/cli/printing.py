@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
+from rich import filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -23,13 +24,18 @@ def print_facts(facts: Mapping[str, Any]) -> None:
         click.echo(f"{name:<{width}}  {printable(value)}")
 
 
-def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(
+    header: Sequence[Any], rows: Iterable[Sequence[Any]], most: int | None = None
+) -> None:
+    listed = list(rows)
     table = Table(box=None, pad_edge=False, header_style="bold")
     for title in header:
         table.add_column(Text(printable(title)), overflow="fold")
-    for row in rows:
+    for row in listed[:most]:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=sys.stdout, width=None if sys.stdout.isatty() else 1000).print(table)
+    if most is not None and len(listed) > most:
+        click.echo(f"... and {len(listed) - most:,} more; --json gives them all.")
 
 
 def printable(value: Any) -> str:
@@ -44,3 +50,24 @@ def counted(names: Iterable[str]) -> str:
         name if listed.count(name) == 1 else f"{listed.count(name)} x {name}"
         for name in dict.fromkeys(listed)
     )
+
+
+def size_text(size_bytes: int) -> str:
+    return filesize.decimal(size_bytes)
+
+
+def percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.2%}"
+
+
+def outcome_facts(outcome: Mapping[str, Any]) -> dict[str, Any]:
+    """How a training run ended."""
+    ending = "Converged" if outcome["converged"] else "Stopped"
+    return {
+        ending: f"after {outcome['iterations']:,} iterations: {outcome['stop_reason']}",
+        "Objective": f"{outcome['objective']:.6g}",
+        "Train accuracy": f"{percent(outcome['train_accuracy'])} of {outcome['rows']:,} rows",
+        "Test accuracy": percent(outcome["test_accuracy"]),
+        "Devices": counted(outcome["devices"]),
+        "Time": f"{outcome['seconds']:.1f} s",
+    }

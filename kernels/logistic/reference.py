@@ -52,3 +52,14 @@ def loss_and_gradient(rows: Rows, parameters: Floats, link: Link) -> tuple[float
         losses = losses * rows.weights
         residuals = residuals * rows.weights[:, None]
     return float(losses.sum()), np.column_stack([residuals.T @ values, residuals.sum(axis=0)])
+
+
+def log_probabilities(scores: Floats, link: Link) -> Floats:
+    """A column for each class. One-vs-rest probabilities are normalised to sum to 1."""
+    if scores.shape[1] == 1:
+        scores = np.column_stack([np.zeros(len(scores)), scores])
+    elif link == "sigmoid":
+        scores = -np.logaddexp(0.0, -scores)
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    result: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return result

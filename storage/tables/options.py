@@ -98,6 +98,8 @@ class ShardOptions(BaseModel):
 
 
 DEFAULT_OPTIONS = ShardOptions()
+# These decide what the features are, so a trained model fixes them for further data.
+TRAINING_ONLY_OPTIONS = frozenset({"shard_rows", "divide_by", "ignore", "categorical", "weight"})
 
 
 def _flag(field: str) -> str:

@@ -12,6 +12,7 @@ from gatewright.storage.locations import Location
 from gatewright.storage.tables.arrays import Arrays, Source, open_arrays
 from gatewright.storage.tables.binary import StoredArray, open_array, open_npz
 from gatewright.storage.tables.cells import as_number, clean_text
+from gatewright.storage.tables.dataset import is_dataset
 from gatewright.storage.tables.files import binary_format, file_format, find_parts, text_chunks
 from gatewright.storage.tables.libsvm import open_libsvm
 from gatewright.storage.tables.options import Format, ShardOptions
@@ -23,7 +24,10 @@ from gatewright.storage.tables.text_layout import no_rows
 
 def source_files(source: Source, labels: object = None) -> list[Location]:
     """Every file that reading would open, so that no output replaces one."""
-    files = [] if isinstance(source, Arrays) else find_parts(Location(source))
+    if isinstance(source, Arrays):
+        files = []
+    else:
+        files = [Location(source)] if is_dataset(source) else find_parts(Location(source))
     return files if labels is None else [*files, Location(str(labels))]
 
 

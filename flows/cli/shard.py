@@ -1,0 +1,24 @@
+from typing import Any
+
+import click
+
+from gatewright.flows.cli.flags import flags_from, given, json_flag, overwrite_flag, track_flag
+from gatewright.flows.cli.inspect import print_description
+from gatewright.storage.tables.options import ShardOptions
+
+
+@click.command("shard")
+@click.argument("source")
+@click.argument("dataset")
+@flags_from(ShardOptions)
+@overwrite_flag
+@track_flag
+@json_flag
+def shard_command(source: str, dataset: str, as_json: bool, **options: Any) -> None:
+    """Store SOURCE as the zarr dataset DATASET.
+
+    SOURCE is delimited text, Parquet, LIBSVM, IDX or .npz, or a folder or glob of such parts.
+    """
+    from gatewright.flows.sharding import shard
+
+    print_description(shard(source, dataset, **given(options)), as_json, brief=True)

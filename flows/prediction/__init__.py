@@ -1,0 +1,1 @@
+"""Applying a logistic regression to rows, and judging the result."""

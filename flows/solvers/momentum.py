@@ -1,0 +1,103 @@
+"""Momentum on the preconditioned gradient, with nothing to tune:
+
+    velocity = momentum * velocity - preconditioned gradient
+    origin   = origin + step * velocity
+
+The momentum is Polak and Ribiere's, which falls to 0, a restart, when successive gradients stop
+being orthogonal. A pass evaluates a guess at the step. Where the objective was a parabola along
+it, the origin moves to the parabola's minimum and its gradient is interpolated, not evaluated.
+On a quadratic this is the conjugate gradient method, at one pass an iteration.
+"""
+
+import math
+
+import numpy as np
+
+from gatewright.flows.solvers.descent import VALUE_NOISE, Descent, Line
+from gatewright.flows.solvers.state import State, dot
+from gatewright.kernels.logistic.problem import Floats
+
+# Interpolating further than twice the step would amplify the error of earlier interpolations.
+SHORTEST, LONGEST = 0.25, 2.0
+
+
+class Momentum(Descent):
+    def restart(self, state: State) -> None:
+        state.numbers["step"] = min(1.0, state.numbers["step"])
+        gradient, scaled = state.arrays["gradient"], state.arrays["scaled"]
+        self._aim(state, state.point, state.value, gradient, scaled, has_velocity=False)
+
+    def step(self, state: State, value: float, gradient: Floats) -> None:
+        arrays, numbers = state.arrays, state.numbers
+        origin, trial = arrays["origin"], state.trial
+        line = self.line(origin, arrays["origin_gradient"], trial, gradient)
+        from_point = np.array_equal(origin, state.point)
+        # The objective is convex, so a step that still ends downhill has descended.
+        descended = math.isfinite(line.end_slope) and (
+            self.has_descended(state, value, line) or (from_point and line.end_slope <= 0)
+        )
+        length = min(line.best_length, LONGEST)
+        target = origin + length * (trial - origin)
+        interpolates = self._is_parabola(line, value - numbers["origin_value"], value) and (
+            not self.objective.is_sparse or np.array_equal(np.sign(target), np.sign(trial))
+        )
+
+        if not descended and not interpolates:
+            numbers["step"] *= line.retry_length
+            self.restart(state)
+        elif descended and self.accept(state, value, gradient):
+            numbers["step"] *= LONGEST
+            self.restart(state)
+        elif interpolates:
+            numbers["step"] *= length
+            bend = line.end_slope - line.start_slope
+            there = numbers["origin_value"] + length * (line.start_slope + length * bend / 2)
+            between = _between(arrays["origin_gradient"], gradient, length)
+            if descended and not self.objective.is_sparse:
+                scaled = _between(arrays["origin_scaled"], arrays["scaled"], length)
+            else:
+                scaled = self.precondition(state, self.slope(target, between))
+            self._aim(state, target, there, between, scaled)
+        else:
+            numbers["step"] *= max(length, 0.5)
+            self._aim(state, trial, value, gradient, arrays["scaled"])
+
+    @staticmethod
+    def _is_parabola(line: Line, change: float, value: float) -> bool:
+        if line.start_slope >= 0 or line.best_length < SHORTEST or math.isinf(value):
+            return False
+        if math.isnan(change):
+            return line.best_length > 2 / 3
+        predicted = (line.start_slope + line.end_slope) / 2
+        return abs(change - predicted) <= -0.1 * line.start_slope + VALUE_NOISE * value
+
+    def _aim(
+        self,
+        state: State,
+        origin: Floats,
+        value: float,
+        gradient: Floats,
+        scaled: Floats,
+        has_velocity: bool = True,
+    ) -> None:
+        """Update the velocity at a new origin, and set the trial along it."""
+        arrays, numbers = state.arrays, state.numbers
+        slope = self.slope(origin, gradient)
+        energy = dot(slope, scaled)
+        velocity = -scaled
+        if has_velocity and numbers["energy"] > 0:
+            momentum = (energy - dot(slope, arrays["origin_scaled"])) / numbers["energy"]
+            carried = max(0.0, momentum) * arrays["velocity"]
+            if self.objective.is_sparse:
+                carried *= origin != 0
+            if dot(slope, carried) < energy / 2:
+                velocity += carried
+        arrays.update(
+            origin=origin, origin_gradient=gradient, origin_scaled=scaled, velocity=velocity
+        )
+        numbers.update(origin_value=value, energy=energy, step=min(numbers["step"], 1e6))
+        state.trial = self.moved(origin, slope, numbers["step"] * velocity)
+
+
+def _between(start: Floats, end: Floats, length: float) -> Floats:
+    return start + length * (end - start)

@@ -1,0 +1,152 @@
+"""The objective, in the coordinates that solvers work in.
+
+    sum(s * loss(W x + b, y)) / sum(s)  +  l2/2 * |V|^2  +  l1 * |V|_1
+
+Solvers see parameters of shape (outputs, features + 1), the intercept last, that apply to
+standardised rows z = (x - centre) / scale. The centre is the median: a mean that follows a huge
+outlier would cost the ordinary values their digits. None of this changes the objective.
+"""
+
+import numpy as np
+import numpy.typing as npt
+
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.kernels.logistic.preparation import Preparation
+from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Floats, Problem
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables.manifest import Manifest
+
+# A column is wild if some value lies this many typical distances from its median.
+WILD_REACH = 1000
+# Beyond this, the ordinary values of a column would vanish from its fixed-point gradient.
+MAX_SCALE_TO_SPREAD = 2.0**46
+MAX_STANDARDISED_VALUE = 1e18
+SAMPLE_ROWS = 8192
+SAMPLE_VALUES = 1 << 24
+# Expected sample rows for each column that a few rows dominate.
+ROWS_PER_COLUMN = 4
+ROWS_PER_WILD_COLUMN = 32
+
+
+class Objective:
+    def __init__(self, manifest: Manifest, settings: TrainSettings) -> None:
+        statistics, schema = manifest.statistics, manifest.schema
+        self.rows = manifest.rows
+        self._divide_by = schema.divide_by
+        self._centre = statistics.median
+        self.varies: npt.NDArray[np.bool_] = np.append(statistics.weighted_std > 0, True)
+        """False for constant columns, whose coefficients stay 0."""
+        distance = np.hypot(statistics.weighted_std, statistics.weighted_mean - self._centre)
+        reach = np.maximum(statistics.maximum - self._centre, self._centre - statistics.minimum)
+        # A power of two divides exactly; no less than the distance, it bounds the gradient.
+        safe = np.where(self.varies[:-1], distance, np.maximum(reach, 1))
+        self._scale: Floats = np.exp2(np.ceil(np.log2(safe)))
+        self._reach: Floats = reach / self._scale
+        self.mean_squares = np.append((safe / self._scale) ** 2, 1)
+        self.spreads = np.where(self.varies, np.append(statistics.spread / self._scale, 1), 1)
+        """The size of each column's ordinary standardised values."""
+        self.wild = self.varies & np.append(self._reach > WILD_REACH * self.spreads[:-1], False)
+        self._refuse_extreme_columns(manifest)
+
+        class_weights = np.array(manifest.class_weights)
+        balance = np.ones(len(class_weights))
+        if settings.class_weight == "balanced":
+            present = class_weights > 0
+            balance[present] = class_weights[present].mean() / class_weights[present]
+        self.class_shares: Floats = class_weights * balance / manifest.total_weight
+        self._class_factors = balance * (self.rows / manifest.total_weight)
+        self.problem = _problem(manifest, settings, largest_factor=float(balance.max()))
+
+        penalised = self._divide_by if settings.penalize == "raw" else statistics.weighted_std
+        units = np.append(np.minimum(penalised / self._scale, 1e100), 0)
+        self.l2: Floats = (settings.l2 or 0) * units**2
+        self.l1: Floats = settings.l1 * units
+        self.is_sparse = settings.l1 > 0
+
+    def preparation(self) -> Preparation:
+        features = len(self._centre)
+        size = max(256, min(max(SAMPLE_ROWS, 8 * features), SAMPLE_VALUES // features))
+        classes = len(self.class_shares)
+        if self.rows <= size:
+            class_rates, column_rates = np.full(classes, 1e30), np.zeros(features)
+        else:
+            # A quarter of the sample is shared equally among the classes, however rare.
+            rarity = 1 / (classes * np.maximum(self.class_shares, 1e-30))
+            class_rates = size / self.rows * (0.75 + 0.25 * rarity)
+            wild = self.wild[:-1]
+            for_wild = min(ROWS_PER_WILD_COLUMN, size / max(1, wild.sum()))
+            expected = np.where(wild, for_wild, min(ROWS_PER_COLUMN, size / features / 2))
+            column_rates = expected / (self.rows * self.mean_squares[:-1])
+            column_rates[column_rates * self._reach**2 < size / self.rows] = 0
+        return Preparation(
+            self._centre, self._scale, self._class_factors, class_rates, column_rates
+        )
+
+    def penalty(self, parameters: Floats) -> float:
+        ridge = 0.5 * np.einsum("kj,kj,j->", parameters, parameters, self.l2)
+        return float(ridge + (np.sum(self.l1 * np.abs(parameters)) if self.is_sparse else 0))
+
+    def for_device(self, parameters: Floats) -> Floats:
+        if self.problem.row_type == "float32":
+            return parameters
+        return self._for_stored_rows(parameters)
+
+    def from_sums(self, parameters: Floats, loss: float, gradient: Floats) -> tuple[float, Floats]:
+        """The objective, and the gradient of all but its L1 term, from a device's sums."""
+        gradient = gradient / self.rows
+        if self.problem.row_type == "uint8":
+            gradient[:, :-1] -= gradient[:, -1:] * self._centre
+            gradient[:, :-1] /= self._scale
+        gradient *= self.varies
+        gradient += self.l2 * parameters
+        return loss / self.rows + self.penalty(parameters), gradient
+
+    def to_given_units(self, parameters: Floats) -> Floats:
+        """Parameters for the features as the user gave them, after `divide_by`."""
+        given = self._for_stored_rows(parameters)
+        given[:, :-1] *= self._divide_by
+        return given
+
+    def from_given_units(self, given: Floats) -> Floats:
+        coefficients = given[:, :-1] / self._divide_by
+        intercepts = given[:, -1] + coefficients @ self._centre
+        return np.column_stack([coefficients * self._scale, intercepts]) * self.varies
+
+    def gradient_in_given_units(self, gradient: Floats) -> Floats:
+        coefficients = gradient[:, :-1] * self._scale + gradient[:, -1:] * self._centre
+        return np.column_stack([coefficients / self._divide_by, gradient[:, -1]]) * self.varies
+
+    def _for_stored_rows(self, parameters: Floats) -> Floats:
+        stored: Floats = parameters / np.append(self._scale, 1)
+        stored[:, -1] -= stored[:, :-1] @ self._centre
+        return stored
+
+    def _refuse_extreme_columns(self, manifest: Manifest) -> None:
+        too_wide = self.spreads[:-1] < 1 / MAX_SCALE_TO_SPREAD
+        for column in np.flatnonzero(too_wide | (self._reach > MAX_STANDARDISED_VALUE)):
+            statistics = manifest.statistics
+            raise InputError(
+                f"The column '{manifest.schema.feature_names[column]}' runs from "
+                f"{statistics.minimum[column]:g} to {statistics.maximum[column]:g}, but most "
+                f"values differ by about {statistics.spread[column]:g}: too wide a range to fit. "
+                "If the extremes stand for missing values, name them with --missing-markers."
+            )
+
+
+def _problem(manifest: Manifest, settings: TrainSettings, largest_factor: float) -> Problem:
+    classes = len(manifest.schema.classes)
+    outputs = 1 if classes == 2 and settings.loss == "softmax" else classes
+    if manifest.features * outputs > MAX_COEFFICIENTS:
+        raise InputError(
+            f"{manifest.features:,} features x {outputs:,} classes is past the limit of "
+            f"{MAX_COEFFICIENTS:,} coefficients. Check the label column, or use fewer features."
+        )
+    is_bytes = manifest.dtype == "uint8"
+    return Problem(
+        features=manifest.features,
+        outputs=outputs,
+        link="softmax" if settings.loss == "softmax" and outputs > 1 else "sigmoid",
+        row_type="uint8" if is_bytes else "float32",
+        gradient_bound=manifest.rows * largest_factor * (255 if is_bytes else 1),
+        weighted=manifest.weighted or settings.class_weight is not None,
+    )

@@ -1,0 +1,183 @@
+"""An approximate inverse Hessian, as exact as the model's size allows.
+
+Columns are of two sorts. *Coupled* ones get the true Hessian across all outputs: every column
+of a small model, and the wild ones of a large model. The rest get a dense matrix for each
+output, or one shared by all outputs, or a diagonal, as memory permits.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
+
+from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature, weighted_gram
+from gatewright.kernels.logistic.problem import Floats
+
+Columns = npt.NDArray[np.intp]
+Solve = Callable[[Floats], Floats]
+
+MAX_COUPLED_PARAMETERS = 1024
+MAX_DENSE_COLUMNS = 2049
+MAX_DENSE_VALUES = 1 << 26
+# Added to the diagonal, so that collinear columns do not amplify the kernels' float32 noise.
+RIDGE = {"float64": 1e-7, "float32": 1e-5}
+LEAST_CURVATURE = 1e-14
+# Rows flatter than this share of the mean are left out of a class's matrix.
+FLAT_ROW = 0.1
+
+
+class Preconditioner:
+    def __init__(self, curvature: Curvature, parameters: Floats) -> None:
+        self._curvature = curvature
+        self._objective = objective = curvature.objective
+        self.rows: RowCurvature = curvature.at(parameters)
+        self._class_means: Floats = self.rows.variances.sum(axis=0) + LEAST_CURVATURE
+        self._centres_classes = objective.problem.link == "softmax" and not objective.is_sparse
+        outputs, width = objective.problem.shape
+        sample_rows = len(curvature.values)
+
+        coupled = self._coupled_columns()
+        rest = np.setdiff1d(np.arange(width), coupled)
+        self._parts: list[tuple[Columns | slice, Solve]] = []
+        self.operations = sample_rows * (len(coupled) * outputs) ** 2
+        """Roughly what building another would cost."""
+        if len(coupled):
+            self._parts.append((coupled, self._coupled(coupled)))
+        if len(rest) == 0:
+            return
+        if objective.is_sparse or len(rest) > MAX_DENSE_COLUMNS:
+            self.operations += 8 * sample_rows * len(rest) * outputs
+            solve = self._diagonal(rest)
+        else:
+            has_room = outputs * len(rest) ** 2 <= MAX_DENSE_VALUES
+            matrices = outputs if has_room else 1
+            self.operations += matrices * len(rest) ** 2 * (sample_rows // 2 + len(rest))
+            # Before the first step, every class has the same curvature but for a factor.
+            differ = has_room and parameters[:, :-1].any()
+            solve = self._dense_by_class(rest) if differ else self._dense_shared(rest)
+        self._parts.append((rest if len(coupled) else slice(None), solve))
+
+    def solve(self, gradient: Floats) -> Floats:
+        # A softmax is flat along a shift of all its classes, and the ridge optimum has none.
+        if self._centres_classes:
+            gradient = gradient - gradient.mean(axis=0)
+        result = np.empty_like(gradient)
+        for columns, solve in self._parts:
+            result[:, columns] = solve(gradient[:, columns])
+        if self._centres_classes:
+            result -= result.mean(axis=0)
+        return result
+
+    def _coupled_columns(self) -> Columns:
+        outputs, width = self._objective.problem.shape
+        if self._objective.is_sparse:
+            return np.arange(0)
+        if outputs * width <= MAX_COUPLED_PARAMETERS:
+            return np.arange(width)
+        wild = np.flatnonzero(self._objective.wild)
+        wildest_first = wild[np.argsort(self._objective.spreads[wild], kind="stable")]
+        return np.sort(wildest_first[: MAX_COUPLED_PARAMETERS // outputs])
+
+    def _row_weights(self) -> Floats:
+        return self.rows.variances + np.outer(self._curvature.unseen, self._class_means)
+
+    def _floor(self, columns: Columns, class_mean: float, ridge: float) -> Floats:
+        """The penalty's curvature, and a little in proportion to a column's ordinary values."""
+        objective = self._objective
+        ordinary = np.where(objective.wild, objective.spreads**2, objective.mean_squares)
+        return np.asarray((objective.l2 + ridge * class_mean * ordinary)[columns])
+
+    def _coupled(self, columns: Columns) -> Solve:
+        values = self._curvature.values[:, columns].astype(float)
+        outputs, size = len(self._class_means), len(columns)
+        hessian = np.zeros((outputs * size, outputs * size))
+        if self._objective.problem.link == "softmax":
+            spread_out = self.rows.probabilities[:, :, None] * values[:, None, :]
+            hessian -= weighted_gram(spread_out.reshape(len(values), -1), self._curvature.weights)
+        for output, weights in enumerate(self._row_weights().T):
+            own = slice(output * size, (output + 1) * size)
+            floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
+            hessian[own, own] = weighted_gram(values, weights) + np.diag(floor)
+        inverse = _Inverse(hessian)
+        return lambda gradient: inverse.times(gradient.reshape(1, -1)).reshape(gradient.shape)
+
+    def _dense(self, columns: Columns, variances: Floats) -> "_Inverse":
+        curvature = self._curvature
+        mean = variances.sum() + LEAST_CURVATURE
+        is_flat = (variances < FLAT_ROW * mean * curvature.weights) & (curvature.unseen > 0)
+        hessian = weighted_gram(curvature.values, np.where(is_flat, 0, variances))
+        hessian += np.float32(mean) * curvature.unseen_gram
+        if len(columns) < len(hessian):
+            hessian = hessian[np.ix_(columns, columns)]
+        return _Inverse(hessian, self._floor(columns, mean, RIDGE["float32"]))
+
+    def _dense_by_class(self, columns: Columns) -> Solve:
+        # Each matrix is one thread's work, so the bits do not depend on the thread count.
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            inverses = list(threads.map(lambda v: self._dense(columns, v), self.rows.variances.T))
+        return lambda gradient: np.concatenate(
+            [inverse.times(row[None]) for inverse, row in zip(inverses, gradient, strict=True)]
+        )
+
+    def _dense_shared(self, columns: Columns) -> Solve:
+        inverse = self._dense(columns, self.rows.variances.mean(axis=1))
+        factors = (self._class_means.mean() / self._class_means)[:, None]
+        return lambda gradient: np.minimum(factors, 100) * inverse.times(gradient)
+
+    def _diagonal(self, columns: Columns) -> Solve:
+        """Diagonal once the columns are centred where the curvature is. The intercept is last."""
+        values = self._curvature.values[:, columns[:-1]].astype(float)
+        weights = self._row_weights()
+        totals = weights.sum(axis=0)[:, None] + LEAST_CURVATURE
+        means = weights.T @ values / totals
+        squares = weights.T @ values**2
+        ridge = UNSEEN_SHARE if self._curvature.unseen.any() else RIDGE["float32"]
+        floors = np.array([self._floor(columns[:-1], mean, ridge) for mean in self._class_means])
+        diagonal = np.maximum(squares - totals * means**2, RIDGE["float32"] * squares) + floors
+
+        def solve(gradient: Floats) -> Floats:
+            # An entry of exactly 0 belongs to a coefficient that the L1 term holds at 0.
+            free = gradient[:, :-1] != 0
+            steps = free * (gradient[:, :-1] - means * gradient[:, -1:]) / diagonal
+            intercepts = gradient[:, -1] / totals[:, 0] - (means * steps).sum(axis=1)
+            return np.column_stack([steps, intercepts])
+
+        return solve
+
+
+class _Inverse:
+    """The inverse of a positive definite matrix plus a diagonal, kept as a triangular root.
+
+    Rounding cannot make a product of a root with its transpose indefinite, and two triangular
+    products read half of what a full inverse would.
+    """
+
+    def __init__(self, matrix: npt.NDArray[Any], diagonal: Floats | float = 0.0) -> None:
+        self._units: Floats = 1 / np.sqrt(matrix.diagonal().astype(float) + diagonal)
+        units = self._units.astype(matrix.dtype)
+        matrix *= units
+        matrix *= units[:, None]
+        factorise, invert = get_lapack_funcs(("potrf", "trtri"), [matrix])
+        ridge = 100 * float(np.finfo(matrix.dtype).eps)
+        failed = True
+        while failed and ridge < 1e3:
+            np.fill_diagonal(matrix, 1 + ridge)
+            root, failed = factorise(matrix.T, lower=True)
+            ridge *= 30
+        self._root = invert(root, lower=True, overwrite_c=True)[0]
+        self._times_vector, self._times_matrix = get_blas_funcs(("trmv", "trmm"), [matrix])
+
+    def times(self, rows: Floats) -> Floats:
+        """Apply the inverse to each row."""
+        scaled = (rows * self._units).astype(self._root.dtype)
+        if len(rows) == 1:
+            half = self._times_vector(self._root, scaled[0], lower=True)
+            result = self._times_vector(self._root, half, lower=True, trans=1)[None]
+        else:
+            half = self._times_matrix(1, self._root, scaled.T, lower=True)
+            result = self._times_matrix(1, self._root, half, lower=True, trans_a=1).T
+        return np.asarray(result * self._units)

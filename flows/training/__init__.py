@@ -1,0 +1,1 @@
+"""The training command: settings, the reducer, the fit loop and its stages."""

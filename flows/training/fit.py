@@ -1,0 +1,140 @@
+"""The fit loop: evaluate, step, report, checkpoint."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from gatewright.accel.worker.gradient_task import GradientTask
+from gatewright.flows.cluster.connection import Cluster
+from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.solvers.bgd import Bgd
+from gatewright.flows.solvers.curvature import Curvature
+from gatewright.flows.solvers.lbfgs import Lbfgs
+from gatewright.flows.solvers.momentum import Momentum
+from gatewright.flows.solvers.objective import Objective
+from gatewright.flows.solvers.state import Solver, State
+from gatewright.flows.training.reducer import Reducer
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.checkpoints import Checkpoint, write_checkpoint
+from gatewright.storage.errors import GatewrightError
+from gatewright.storage.locations import Location
+from gatewright.storage.runs import Identity, WorkerRecord
+from gatewright.storage.tables.dataset import Dataset
+
+CHECKPOINT_SECONDS = 2.0
+# Checkpoints are spaced so that writing them takes at most this share of the time.
+CHECKPOINT_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class Fit:
+    state: State
+    history: Floats
+    """Objective, gradient size and seconds, for each iteration from 0."""
+    workers: list[WorkerRecord]
+    duplicate_columns: list[tuple[int, int]]
+
+
+class Progress:
+    """The latest whole state of a fit, and its copy on disk."""
+
+    def __init__(self, file: Location | None, identity: Identity, earlier: Checkpoint | None):
+        self.state = None if earlier is None else State.from_stored(earlier.values, earlier.arrays)
+        self._history: list[list[float]] = [] if earlier is None else earlier.history.tolist()
+        self._file = file
+        self._identity = identity
+        self._started = time.monotonic() - (self._history[-1][2] if self._history else 0)
+        self._next_save = time.monotonic()
+
+    def history(self) -> Floats:
+        assert self.state is not None
+        return np.array(self._history[: self.state.iteration + 1])
+
+    def record(self, state: State) -> None:
+        now = time.monotonic()
+        self._history.append([state.value, state.gradient_size, now - self._started])
+        self.state = state
+        if state.stop or now >= self._next_save:
+            self.save()
+            pause = max(CHECKPOINT_SECONDS, (time.monotonic() - now) / CHECKPOINT_SHARE)
+            self._next_save = time.monotonic() + pause
+
+    def save(self) -> None:
+        if self._file is not None and self.state is not None:
+            checkpoint = Checkpoint(self._identity, *self.state.to_stored(), self.history())
+            write_checkpoint(self._file, checkpoint)
+
+
+def fit(
+    cluster: Cluster,
+    dataset: Dataset,
+    objective: Objective,
+    settings: TrainSettings,
+    start: Floats | None,
+    progress: Progress,
+    monitor: Monitor,
+) -> Fit:
+    """Minimise the objective from `start`, or from where `progress` stands."""
+    task = (str(dataset.location), dataset.fingerprint, objective.problem, objective.preparation())
+    monitor.progress(0, None, "loading shards")
+    with Pool(cluster, monitor, GradientTask, *task, cluster.request.memory_bytes) as pool:
+        reducer = Reducer(pool, dataset, objective)
+        curvature = Curvature(objective, reducer.load())
+        solver = _solver(settings, curvature)
+        with _one_blas_thread(), _saving_on_failure(progress), np.errstate(all="ignore"):
+            state = progress.state or solver.start(start)
+            while not state.stop:
+                state = solver.advance(state, *reducer.evaluate(state.trial))
+                if not state.stop and state.iteration == settings.iterations:
+                    state.stop = "iterations"
+                progress.record(state)
+                monitor.progress(state.iteration, settings.iterations, _note(state))
+        return Fit(state, progress.history(), reducer.workers(), curvature.duplicate_columns())
+
+
+def _solver(settings: TrainSettings, curvature: Curvature) -> Solver:
+    if settings.solver == "bgd":
+        assert settings.learning_rate is not None
+        assert settings.momentum is not None
+        return Bgd(curvature, settings.tol, settings.learning_rate, settings.momentum)
+    return (Momentum if settings.solver == "momentum" else Lbfgs)(curvature, settings.tol)
+
+
+def _note(state: State) -> str:
+    loss = "" if math.isnan(state.value) else f", loss {state.value:.6f}"
+    return f"iteration {state.iteration}{loss}, gradient {state.gradient_size:.1e}"
+
+
+@contextmanager
+def _saving_on_failure(progress: Progress) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # Ctrl-C and Prefect's cancellation too
+        # If this fails as well, the last checkpoint stands and the first error is the news.
+        with suppress(GatewrightError):
+            progress.save()
+        raise
+
+
+_blas_lock = threading.Lock()
+_blas_limits: list[threadpool_limits] = []
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """BLAS rounds differently with more threads. The limit lasts until the last fit ends."""
+    with _blas_lock:
+        _blas_limits.append(threadpool_limits(1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_limits.pop().restore_original_limits()

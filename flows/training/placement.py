@@ -1,0 +1,46 @@
+"""Which worker takes which shards. Placement changes the time, never the answer."""
+
+import heapq
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+Worker = TypeVar("Worker", bound=Hashable)
+
+
+class Pace(NamedTuple):
+    """Seconds that a worker takes for one shard."""
+
+    resident: float
+    streamed: float
+    capacity: int
+    """Shards that fit its device."""
+
+    def seconds(self, shards: int) -> float:
+        held = shards if shards <= self.capacity else max(0, self.capacity - 1)
+        return held * self.resident + (shards - held) * self.streamed
+
+
+def shard_counts(paces: Mapping[Worker, Pace], shards: int) -> dict[Worker, int]:
+    """Counts that let the slowest worker finish soonest. A very slow one gets nothing."""
+    workers = list(paces)
+    counts = dict.fromkeys(workers, 0)
+    finishes = [(paces[worker].seconds(1), at) for at, worker in enumerate(workers)]
+    heapq.heapify(finishes)
+    for _ in range(shards):
+        at = finishes[0][1]
+        worker = workers[at]
+        counts[worker] += 1
+        heapq.heapreplace(finishes, (paces[worker].seconds(counts[worker] + 1), at))
+    return counts
+
+
+def place(
+    counts: Mapping[Worker, int], current: Mapping[Worker, Sequence[int]]
+) -> dict[Worker, list[int]]:
+    """Give each worker its count of shards, moving as few as possible."""
+    placed = {worker: list(current.get(worker, ())[:count]) for worker, count in counts.items()}
+    taken = {shard for shards in placed.values() for shard in shards}
+    free = (shard for shard in range(sum(counts.values())) if shard not in taken)
+    for worker, count in counts.items():
+        placed[worker] += [next(free) for _ in range(count - len(placed[worker]))]
+    return placed

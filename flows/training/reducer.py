@@ -1,0 +1,175 @@
+"""The driver's side of an iteration: spread the shards, ask every worker, add their sums.
+
+When a worker drops out, its shards are placed elsewhere and the iteration is done again. The
+sums are exact, so nothing of this shows in the result.
+"""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from gatewright.accel.worker.gradient_task import Offer, Partial
+from gatewright.flows.cluster.link import Link
+from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.solvers.objective import Objective
+from gatewright.flows.training.placement import Pace, place, shard_counts
+from gatewright.kernels.logistic.exact_sums import decode, zero_sums
+from gatewright.kernels.logistic.preparation import Sample
+from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.runs import WorkerRecord
+from gatewright.storage.tables.dataset import Dataset
+
+# Until it is measured, streaming a shard is taken to cost this many times computing it.
+STREAMING_COST = 30
+FIRST_REVIEW = 3
+# Shards move only for a clear gain, because moving them costs a read.
+WORTHWHILE_RATIO = 0.8
+WORTHWHILE_SECONDS = 0.002
+# Deadlines allow for storage and devices this slow.
+SLOWEST_VALUES_PER_SECOND = 1e6
+SLOWEST_OPERATIONS_PER_SECOND = 1e8
+
+
+@dataclass
+class _Worker:
+    offer: Offer
+    shards: list[int] = field(default_factory=list)
+    resident_seconds: float | None = None
+    """For one shard: the least seen since the last review. Likewise `streamed_seconds`."""
+    streamed_seconds: float | None = None
+    is_measured: bool = False
+    busy_seconds: float = 0.0
+
+
+class Reducer:
+    def __init__(self, pool: Pool, dataset: Dataset, objective: Objective) -> None:
+        self._pool = pool
+        self._objective = objective
+        self._row_counts = [shard.rows for shard in dataset.manifest.shards]
+        self._workers: dict[Link, _Worker] = {}
+        self._placed_on: list[Link] = []
+        self._samples: dict[int, Sample] = {}
+        self._unsampled = set(range(dataset.shard_count))
+        self._passes = 0
+        self._review_interval = self._next_review = FIRST_REVIEW
+
+    def load(self) -> list[Sample]:
+        """Put the shards on the devices, and return the sample of each."""
+        self._settle()
+        return [self._samples.pop(index) for index in range(len(self._row_counts))]
+
+    def evaluate(self, parameters: Floats) -> tuple[float, Floats]:
+        """The objective (NaN if a device gives no loss) and its smooth gradient."""
+        problem = self._objective.problem
+        arguments = (self._objective.for_device(parameters),)
+        while True:
+            self._settle()
+            busy = [link for link in self._placed_on if self._workers[link].shards]
+            partials: dict[Link, Partial] = self._pool.call_each(
+                "sums", dict.fromkeys(busy, arguments), self._deadline()
+            )
+            if len(partials) == len(busy):
+                break
+        total = zero_sums(problem)
+        for link, partial in partials.items():
+            total += partial.sums
+            _record(self._workers[link], partial)
+        self._passes += 1
+        loss, gradient = decode(total, problem)
+        if math.isinf(loss):
+            gradient = gradient + math.nan
+        elif not all(self._workers[link].offer.gives_loss for link in busy):
+            loss = math.nan
+        return self._objective.from_sums(parameters, loss, gradient)
+
+    def workers(self) -> list[WorkerRecord]:
+        return [
+            WorkerRecord(
+                name=link.name,
+                host=link.device.host,
+                device=link.device.description,
+                kernel=worker.offer.configuration,
+                rows=sum(self._row_counts[index] for index in worker.shards),
+                seconds=worker.busy_seconds,
+                lost=link not in self._placed_on,
+            )
+            for link, worker in self._workers.items()
+        ]
+
+    def _settle(self) -> None:
+        """Return once every shard is held by exactly one live worker."""
+        while True:
+            members = self._pool.members()
+            if members == self._placed_on and not self._review():
+                return
+            self._placed_on = []
+            offers = self._pool.call_each("offer", dict.fromkeys(members, ()))
+            for link, offer in offers.items():
+                self._workers.setdefault(link, _Worker(offer)).offer = offer
+            if len(offers) == len(members) and self._place(members):
+                self._placed_on = members
+
+    def _place(self, members: list[Link]) -> bool:
+        for link, worker in self._workers.items():
+            if link not in members:
+                worker.shards = []
+        counts = shard_counts(self._paces(members), len(self._row_counts))
+        placed = place(counts, {link: self._workers[link].shards for link in members})
+        for link, shards in placed.items():
+            self._workers[link].shards = shards
+        unsampled = frozenset(self._unsampled)
+        orders = {link: (shards, unsampled) for link, shards in placed.items()}
+        answers = self._pool.call_each("hold", orders, self._deadline())
+        for samples in answers.values():
+            self._samples.update(samples)
+            self._unsampled -= samples.keys()
+        self._next_review = self._passes + self._review_interval
+        return len(answers) == len(members)
+
+    def _review(self) -> bool:
+        """Now and then, ever more rarely: would another placement be clearly faster?"""
+        if self._passes < self._next_review:
+            return False
+        self._review_interval *= 2
+        self._next_review = self._passes + self._review_interval
+        paces = self._paces(self._placed_on)
+        for worker in self._workers.values():
+            worker.is_measured = False
+        counts = shard_counts(paces, len(self._row_counts))
+        best = max(paces[link].seconds(count) for link, count in counts.items())
+        now = max(pace.seconds(len(self._workers[link].shards)) for link, pace in paces.items())
+        return best < WORTHWHILE_RATIO * now - WORTHWHILE_SECONDS
+
+    def _paces(self, members: list[Link]) -> dict[Link, Pace]:
+        """A worker that has not been timed is taken to be like the others."""
+        workers = {link: self._workers[link] for link in members}
+        timed = [w.resident_seconds for w in workers.values() if w.resident_seconds is not None]
+        usual = statistics.median(timed) if timed else 1e-3
+        paces = {}
+        for link, worker in workers.items():
+            resident = worker.resident_seconds or usual
+            streamed = worker.streamed_seconds or STREAMING_COST * resident
+            paces[link] = Pace(resident, max(streamed, resident), worker.offer.resident_shards)
+        return paces
+
+    def _deadline(self) -> float:
+        problem = self._objective.problem
+        rows = self._row_counts[0] * max(len(worker.shards) for worker in self._workers.values())
+        per_value = 1 / SLOWEST_VALUES_PER_SECOND + problem.outputs / SLOWEST_OPERATIONS_PER_SECOND
+        return self._pool.deadline + rows * problem.features * per_value
+
+
+def _record(worker: _Worker, partial: Partial) -> None:
+    worker.busy_seconds += partial.resident_seconds + partial.streamed_seconds
+    count = len(worker.shards)
+    held = Pace(1, 0, worker.offer.resident_shards).seconds(count)
+
+    def least(known: float | None, seconds: float) -> float:
+        return min(known, seconds) if known is not None and worker.is_measured else seconds
+
+    if held:
+        worker.resident_seconds = least(worker.resident_seconds, partial.resident_seconds / held)
+    if count > held:
+        each = partial.streamed_seconds / (count - held)
+        worker.streamed_seconds = least(worker.streamed_seconds, each)
+    worker.is_measured = True

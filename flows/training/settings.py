@@ -1,0 +1,75 @@
+"""What a user can say about a fit."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Loss = Literal["softmax", "ovr"]
+SolverName = Literal["momentum", "lbfgs", "bgd"]
+Penalize = Literal["raw", "standardized"]
+
+DEFAULT_TOL = 1e-4
+
+
+class TrainSettings(BaseModel):
+    """The objective and how it is minimised. With the data, these decide the model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    loss: Loss = Field(
+        default="softmax", description="One multinomial model, or one sigmoid for each class."
+    )
+    solver: SolverName = Field(
+        default="momentum",
+        description="momentum and lbfgs need no tuning; bgd is plain gradient descent.",
+    )
+    l2: float | None = Field(
+        default=None,
+        ge=0,
+        description="Ridge penalty on the mean loss. Default: 1 / rows, scikit-learn's C = 1.",
+    )
+    l1: float = Field(default=0, ge=0, description="Lasso penalty, which gives exact zeros.")
+    penalize: Penalize = Field(
+        default="raw",
+        description="Penalise coefficients as they are, or on standardised features.",
+    )
+    class_weight: Literal["balanced"] | None = Field(
+        default=None, description="Give every class the same total weight."
+    )
+    iterations: int | None = Field(
+        default=None, ge=1, description="The most passes to take. Default: 1000, or 100 for bgd."
+    )
+    tol: float = Field(
+        default=DEFAULT_TOL,
+        ge=0,
+        description="Stop when the unit-free gradient is this small; 0 runs every iteration.",
+    )
+    learning_rate: float | None = Field(
+        default=None, gt=0, description="Step of the bgd solver. Default: 0.3."
+    )
+    momentum: float | None = Field(
+        default=None, ge=0, lt=1, description="Momentum of the bgd solver. Default: 0.95."
+    )
+
+    @model_validator(mode="after")
+    def _options_fit_the_solver(self) -> Self:
+        if self.solver == "bgd" and self.l1 > 0:
+            raise ValueError("--solver bgd has no --l1. Use momentum or lbfgs")
+        if self.solver != "bgd" and (self.learning_rate, self.momentum) != (None, None):
+            raise ValueError(
+                f"--solver {self.solver} chooses its own steps. "
+                "--learning-rate and --momentum go with --solver bgd"
+            )
+        return self
+
+    def resolved(self, total_weight: float) -> Self:
+        """With every default written out, as a run records them."""
+        is_plain = self.solver == "bgd"
+        defaults = {
+            "l2": 1 / total_weight,
+            "iterations": 100 if is_plain else 1000,
+            "learning_rate": 0.3 if is_plain else None,
+            "momentum": 0.95 if is_plain else None,
+        }
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)

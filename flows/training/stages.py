@@ -1,0 +1,228 @@
+"""The train command: shard, fit, evaluate, report."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from distributed import Client
+
+from gatewright.flows.cluster.connection import Cluster, open_cluster
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.options import Compute
+from gatewright.flows.prediction.evaluation import evaluation_of
+from gatewright.flows.prediction.scoring import Scoring, batch_rows, scoring_pool, tally_dataset
+from gatewright.flows.sharding import dataset_for
+from gatewright.flows.solvers.bgd import DivergedError
+from gatewright.flows.solvers.objective import Objective
+from gatewright.flows.solvers.state import STOP_REASONS
+from gatewright.flows.training.fit import Fit, Progress, fit
+from gatewright.flows.training.identity import identity_of, require_same
+from gatewright.flows.training.loss_curve import loss_curve_png
+from gatewright.flows.training.remarks import fit_warnings
+from gatewright.flows.training.result import TrainResult
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.flows.version import VERSION
+from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.tally import Tally
+from gatewright.storage import runs
+from gatewright.storage.checkpoints import Checkpoint, read_checkpoint
+from gatewright.storage.errors import InputError
+from gatewright.storage.linear_model import LinearModel
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.arrays import Source
+from gatewright.storage.tables.batches import Batch, read_batches
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.options import DEFAULT_OPTIONS, ShardOptions
+from gatewright.storage.tables.schema import Schema
+from gatewright.storage.tables.sources import source_files
+
+RESUME_NOTE = "A checkpoint is kept: run it again with --resume to continue."
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    data: Source
+    out: Location | None
+    """Without a folder nothing is stored, and the model is in the result alone."""
+    settings: TrainSettings
+    compute: Compute
+    reading: ShardOptions = DEFAULT_OPTIONS
+    test: Source | None = None
+    test_labels: str | None = None
+    warm_start: LinearModel | None = None
+    resume: bool = False
+    overwrite: bool = False
+    client: Client | None = None
+
+
+def run_training(request: TrainRequest, monitor: Monitor) -> TrainResult:
+    started = time.monotonic()
+    with ExitStack() as stack:
+        shards = stack.enter_context(_workplace(request))
+        cluster = stack.enter_context(open_cluster(request.compute, request.client))
+        dataset = monitor.stage("shard", lambda: _prepare(request, shards, monitor))
+        training = _Training(request, cluster, dataset, monitor)
+        fitted = monitor.stage("fit", training.fit)
+        tallies = monitor.stage("evaluate", lambda: training.evaluate(fitted))
+        return monitor.stage("report", lambda: training.report(fitted, *tallies, started))
+
+
+@contextmanager
+def _workplace(request: TrainRequest) -> Iterator[Location]:
+    """Claim the run folder, and yield where a source's shards go meanwhile."""
+    if request.test is None and request.test_labels is not None:
+        raise InputError("--test-labels goes with --test. Name the test data too.")
+    out = request.out
+    if out is None:
+        if request.resume:
+            raise InputError("Only a run with an output folder can be resumed.")
+        with TemporaryDirectory(prefix="gatewright-") as folder:
+            yield Location(folder) / "dataset"
+        return
+    sources = source_files(request.data, request.reading.labels)
+    with runs.training_into(
+        out, resume=request.resume, overwrite=request.overwrite, sources=sources
+    ):
+        try:
+            yield out / runs.SHARDS
+        except DivergedError:
+            (out / runs.CHECKPOINT).remove()
+            raise
+        except BaseException as error:
+            if not isinstance(error, InputError) and (out / runs.CHECKPOINT).exists():
+                error.add_note(RESUME_NOTE)
+            raise
+
+
+def _prepare(request: TrainRequest, shards: Location, monitor: Monitor) -> Dataset:
+    dataset = dataset_for(request.data, shards, request.reading, monitor)
+    dataset.require_trainable()
+    # A fault in the test data is better found before the fit than after it.
+    for batch in _test_batches(request, dataset.schema):
+        if batch.labels is None:
+            raise InputError("The test data has no labels. Add the column, or give --test-labels.")
+    return dataset
+
+
+def _test_batches(
+    request: TrainRequest, schema: Schema, rows: int | None = None
+) -> Iterator[Batch]:
+    if request.test is not None:
+        yield from read_batches(request.test, schema, labels=request.test_labels, batch_rows=rows)
+
+
+class _Training:
+    def __init__(
+        self, request: TrainRequest, cluster: Cluster, dataset: Dataset, monitor: Monitor
+    ) -> None:
+        self._request = request
+        self._cluster = cluster
+        self._dataset = dataset
+        self._monitor = monitor
+        self._settings = request.settings.resolved(dataset.manifest.total_weight)
+        self._objective = Objective(dataset.manifest, self._settings)
+        self._start = self._warm_start()
+        self._identity = identity_of(dataset, self._settings, self._start)
+
+    def fit(self) -> Fit:
+        out = self._request.out
+        file = None if out is None else out / runs.CHECKPOINT
+        progress = Progress(file, self._identity, self._earlier_progress())
+        inputs = (self._cluster, self._dataset, self._objective, self._settings, self._start)
+        return fit(*inputs, progress, self._monitor)
+
+    def evaluate(self, fitted: Fit) -> tuple[Tally, Tally]:
+        model = self._model(fitted)
+        with scoring_pool(self._cluster, self._monitor, model, self._dataset) as pool:
+            on_training_data = tally_dataset(pool, self._dataset, self._monitor)
+            scoring = Scoring(pool, model, self._monitor)
+            for _ in scoring.scores(_test_batches(self._request, model.schema, batch_rows(model))):
+                pass
+        return on_training_data, scoring.tally
+
+    def report(self, fitted: Fit, training: Tally, test: Tally, started: float) -> TrainResult:
+        model, state, out = self._model(fitted), fitted.state, self._request.out
+        on_training_data = evaluation_of(training, model.schema.classes)
+        on_test_data = evaluation_of(test, model.schema.classes)
+        assert on_training_data is not None
+        history = fitted.history.copy()
+        if math.isnan(state.value):  # some device gave no loss
+            mean_loss = training.model_loss / self._objective.rows
+            history[-1, 0] = mean_loss + self._objective.penalty(state.point)
+        for warning in fit_warnings(
+            fitted, self._settings, model.schema, on_training_data.accuracy
+        ):
+            self._monitor.warn(warning)
+        curve = None if out is None else loss_curve_png(history)
+        outcome = runs.Outcome(
+            iterations=state.iteration,
+            converged=state.converged,
+            stop_reason=STOP_REASONS[state.stop],
+            objective=history[-1, 0],
+            rows=self._objective.rows,
+            train_accuracy=on_training_data.accuracy,
+            test_accuracy=None if on_test_data is None else on_test_data.accuracy,
+            devices=sorted(worker.device for worker in fitted.workers),
+            seconds=time.monotonic() - started,
+            warnings=self._monitor.warnings,
+        )
+        if out is not None and curve is not None:
+            manifest = runs.RunManifest(
+                gatewright_version=VERSION,
+                identity=self._identity,
+                outcome=outcome,
+                workers=fitted.workers,
+                loss=model.loss,
+                data_schema=model.schema,
+            )
+            runs.write_run(runs.Run(out, manifest, model), history, curve)
+            self._monitor.progress(1, 1, "saved")
+        return TrainResult(
+            **outcome.model_dump(),
+            out=None if out is None else str(out),
+            train_evaluation=on_training_data,
+            test_evaluation=on_test_data,
+            history=history,
+            _workers=fitted.workers,
+            _model=model,
+        )
+
+    def _model(self, fitted: Fit) -> LinearModel:
+        # Adding 0 turns the -0.0 of a zeroed coefficient into 0.0.
+        parameters = self._objective.to_given_units(fitted.state.point) + 0.0
+        if self._objective.problem.link == "softmax":
+            parameters[:, -1] -= parameters[:, -1].mean()
+        coef, intercept = parameters[:, :-1].copy(), parameters[:, -1].copy()
+        return LinearModel(coef, intercept, self._settings.loss, self._dataset.schema)
+
+    def _earlier_progress(self) -> Checkpoint | None:
+        """A run that stopped before its first checkpoint, or after its last, is fitted anew."""
+        out = self._request.out
+        if out is None or not self._request.resume:
+            return None
+        if (out / runs.CHECKPOINT).exists():
+            checkpoint = read_checkpoint(out / runs.CHECKPOINT)
+            require_same(out, checkpoint.identity, self._identity)
+            self._monitor.info(f"Resuming from iteration {checkpoint.values['iteration']:,}.")
+            return checkpoint
+        if (out / runs.MANIFEST).exists():
+            require_same(out, runs.read_run(out).manifest.identity, self._identity)
+        return None
+
+    def _warm_start(self) -> Floats | None:
+        model, schema = self._request.warm_start, self._dataset.schema
+        if model is None:
+            return None
+        same = {
+            "classes": model.schema.classes == schema.classes,
+            "features": model.schema.feature_names == schema.feature_names,
+            "--loss": len(model.coef) == self._objective.problem.outputs,
+        }
+        for what in [what for what, is_same in same.items() if not is_same]:
+            raise InputError(f"The warm start was trained with other {what}. Start without it.")
+        coefficients = model.coef * (schema.divide_by / model.schema.divide_by)
+        return self._objective.from_given_units(np.column_stack([coefficients, model.intercept]))

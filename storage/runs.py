@@ -1,0 +1,200 @@
+"""A run folder: the model and what is known of its training.
+
+gatewright-run.json   settings, schema and results; written last
+model.npz             `coef` and `intercept`, float64
+metrics.csv           a row for each iteration
+loss.png              the loss curve
+unfinished/           only while training: the checkpoint, and a source's shards
+"""
+
+import hashlib
+import io
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, JsonValue
+
+from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.errors import DamagedDataError, InputError, OutputExistsError
+from gatewright.storage.linear_model import LinearModel
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import UNFINISHED, mark_unfinished, refuse_live_writer
+from gatewright.storage.tables.schema import Schema
+
+FORMAT_VERSION = 1
+MANIFEST = "gatewright-run.json"
+MODEL, METRICS, LOSS_CURVE = "model.npz", "metrics.csv", "loss.png"
+WORK, CHECKPOINT, SHARDS = "unfinished", "unfinished/checkpoint.npz", "unfinished/dataset"
+METRIC_COLUMNS = ("iteration", "objective", "gradient", "seconds")
+
+
+class WorkerRecord(BaseModel):
+    name: str
+    host: str
+    device: str
+    kernel: str
+    rows: int
+    """Held at the end of the fit."""
+    seconds: float
+    """Spent computing gradients."""
+    lost: bool
+
+
+class Outcome(BaseModel):
+    """What `train --json` prints."""
+
+    iterations: int
+    converged: bool
+    stop_reason: str
+    objective: float
+    rows: int
+    train_accuracy: float
+    test_accuracy: float | None
+    devices: list[str]
+    seconds: float
+    warnings: list[str]
+
+
+class Identity(BaseModel):
+    """Everything that decides the model. A run resumes only if all of it is the same."""
+
+    data: dict[str, JsonValue]
+    settings: dict[str, JsonValue]
+
+
+class RunManifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    gatewright_version: str
+    identity: Identity
+    outcome: Outcome
+    workers: list[WorkerRecord]
+    loss: Literal["softmax", "ovr"]
+    data_schema: Schema
+    model_sha256: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    location: Location
+    manifest: RunManifest
+    model: LinearModel
+
+
+def is_run(folder: Location) -> bool:
+    """Whether this is a run, if only an unfinished one."""
+    signs = (MANIFEST, CHECKPOINT, f"{WORK}/{UNFINISHED}")
+    return any((folder / sign).exists() for sign in signs)
+
+
+def read_run(folder: Location) -> Run:
+    if not (folder / MANIFEST).exists():
+        if is_run(folder):
+            raise DamagedDataError(f"{folder} is unfinished. Continue it with `train --resume`.")
+        cause = "is not a run" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {cause}. Name the folder that `train --out` wrote.")
+    manifest = _read_manifest(folder / MANIFEST)
+    stored = (folder / MODEL).read_bytes() if (folder / MODEL).exists() else b""
+    if hashlib.sha256(stored).hexdigest() != manifest.model_sha256:
+        raise DamagedDataError(f"{folder / MODEL} is missing or corrupt. Restore it, or retrain.")
+    with np.load(io.BytesIO(stored)) as arrays:
+        model = LinearModel(
+            arrays["coef"], arrays["intercept"], manifest.loss, manifest.data_schema
+        )
+    return Run(folder, manifest, model)
+
+
+@contextmanager
+def training_into(
+    folder: Location, *, resume: bool, overwrite: bool, sources: Iterable[Location]
+) -> Iterator[None]:
+    """Claim a run folder. A finished run stays whole until `write_run` replaces it.
+
+    On leaving, the folder keeps a checkpoint if there is one, and no other trace of the work.
+    """
+    _check_claim(folder, resume, overwrite, sources)
+    existed = folder.exists()
+    mark_unfinished(folder / WORK)
+    if overwrite:
+        (folder / CHECKPOINT).remove()
+    try:
+        yield
+    finally:
+        (folder / SHARDS).remove()
+        if (folder / CHECKPOINT).exists():
+            (folder / WORK / UNFINISHED).remove()
+        else:
+            (folder / WORK).remove()
+            if not existed and folder.exists() and not folder.children():
+                folder.remove()
+
+
+def write_run(run: Run, history: Floats, loss_curve: bytes) -> None:
+    """Finish a run. The checkpoint goes only once the manifest is in place."""
+    folder = run.location
+    stored = io.BytesIO()
+    np.savez(stored, coef=run.model.coef, intercept=run.model.intercept)
+    lines = [",".join(METRIC_COLUMNS)]
+    for iteration, (objective, gradient, seconds) in enumerate(history.tolist()):
+        known = "" if math.isnan(objective) else repr(objective)
+        lines.append(f"{iteration},{known},{gradient:.6g},{seconds:.4f}")
+    checksum = hashlib.sha256(stored.getvalue()).hexdigest()
+    manifest = run.manifest.model_copy(update={"model_sha256": checksum})
+    files = {
+        LOSS_CURVE: loss_curve,
+        METRICS: "\n".join([*lines, ""]).encode(),
+        MODEL: stored.getvalue(),
+        MANIFEST: manifest.model_dump_json(indent=1).encode(),
+    }
+    # Every byte is on disk before any old file is replaced, in case the disk is full.
+    for name, content in files.items():
+        (folder / WORK / name).write_bytes(content)
+    for name in files:
+        (folder / WORK / name).move_to(folder / name)
+    (folder / CHECKPOINT).remove()
+
+
+def _check_claim(
+    folder: Location, resume: bool, overwrite: bool, sources: Iterable[Location]
+) -> None:
+    if resume and overwrite:
+        raise InputError("--resume continues a run and --overwrite starts again. Give one.")
+    own_files = [folder / name for name in (MODEL, METRICS, LOSS_CURVE, MANIFEST, WORK)]
+    for source in sources:
+        if any(file.contains(source) for file in own_files):
+            raise InputError(f"Writing {folder} would destroy {source}. Choose another place.")
+    if (folder / WORK / UNFINISHED).exists():
+        refuse_live_writer(folder / WORK)
+    if not is_run(folder) and folder.exists():
+        is_empty = folder.is_folder() and all(child.name == WORK for child in folder.children())
+        if not is_empty or ((folder / WORK).exists() and (folder / WORK).files()):
+            raise OutputExistsError(
+                f"{folder} already exists and is not a Gatewright run, so it is never "
+                "overwritten. Choose another place, or delete it yourself."
+            )
+    if resume or overwrite:
+        return
+    if (folder / CHECKPOINT).exists():
+        raise OutputExistsError(
+            f"{folder} holds an unfinished run. Pass --resume to continue it, or --overwrite."
+        )
+    if (folder / MANIFEST).exists():
+        raise OutputExistsError(f"{folder} already exists. Pass --overwrite to replace it.")
+
+
+def _read_manifest(file: Location) -> RunManifest:
+    content = file.read_bytes()
+    try:
+        fields = json.loads(content)
+        if fields["format_version"] <= FORMAT_VERSION:
+            return RunManifest.model_validate(fields)
+    except (ValueError, TypeError, KeyError) as error:
+        raise DamagedDataError(f"{file} is corrupt. Restore it, or train again.") from error
+    raise InputError(
+        f"{file.parent} has format version {fields['format_version']}, and this Gatewright reads "
+        f"up to {FORMAT_VERSION}. Upgrade Gatewright."
+    )
