@@ -17,6 +17,9 @@ from gatewright.storage.errors import InputError, RunError
 if TYPE_CHECKING:
     from zarr.abc.store import Store
 
+# fsspec lets their exceptions through, and they share no base class with OSError.
+NETWORK_LIBRARIES = ("aiohttp", "aiobotocore", "botocore")
+
 
 class Location:
     """A file or folder. `str()` gives an absolute form that another process can reopen."""
@@ -188,6 +191,12 @@ class Location:
             raise
         except OSError as error:
             raise _explained(error, f"Cannot {action} {self}") from error
+        except Exception as error:
+            if not type(error).__module__.startswith(NETWORK_LIBRARIES):
+                raise
+            raise RunError(
+                f"Cannot {action} {self}: {error}. Check the address and the credentials."
+            ) from error
 
 
 def _explained(error: OSError, failure: str) -> Exception:

@@ -193,8 +193,11 @@ def _dictionary(column: Column) -> tuple[list[Any], NDArray[Any]]:
             values, codes = np.unique(column, return_inverse=True)
             return values.tolist(), codes
         index: dict[Any, int] = {}
-        codes = np.array([index.setdefault(value, len(index)) for value in column], dtype=np.intp)
-        return list(index), codes
+        try:
+            found = [index.setdefault(value, len(index)) for value in column]
+        except TypeError as error:
+            raise InputError(f"Each label must be one number or text ({error}).") from error
+        return list(index), np.array(found, dtype=np.intp)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):

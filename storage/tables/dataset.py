@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.errors import DamagedDataError, GatewrightError, InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.outputs import UNFINISHED
 from gatewright.storage.tables.manifest import FORMAT_VERSION, Manifest
@@ -99,9 +99,10 @@ class Dataset:
                     self._array(WEIGHTS)[span] if self.manifest.weighted else None,
                 )
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
-            # Each codec fails in its own way on a damaged chunk.
-            if isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, ValueError):
+            # An unreachable store is no damage. zarr reports lost metadata as a ValueError.
+            if isinstance(error, GatewrightError) and not isinstance(error.__cause__, ValueError):
                 raise
+            # Each codec fails in its own way on a damaged chunk.
             raise self._damaged(index) from error
         if shard.checksum() != record.checksum:
             raise self._damaged(index)

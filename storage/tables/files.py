@@ -66,6 +66,12 @@ def open_bytes(file: Location) -> Iterator[BinaryIO]:
                 yield cast(BinaryIO, lzma.open(raw))  # noqa: SIM115
             else:
                 yield raw
+        except ValueError as error:
+            if "range requests" not in str(error):
+                raise
+            raise InputError(
+                f"The server of {file} cannot send parts of it. Download it."
+            ) from error
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
             if isinstance(error, OSError) and (error.errno or isinstance(error, ConnectionError)):
                 raise

@@ -11,7 +11,6 @@ import pyarrow.csv
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.files import text_chunks
-from gatewright.storage.tables.limits import MAX_FEATURES, check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.table import SAMPLE_ROWS, Block, Table, numbered_columns
 from gatewright.storage.tables.text_layout import Layout, find_layout, single_spaced
@@ -37,9 +36,6 @@ def open_text(
         if len(head) >= LAYOUT_ROWS:
             break
     layout = find_layout(str(file), head[:LAYOUT_ROWS], options, known_names)
-    # The label and a few ignored columns do not count against the limit.
-    if layout.width > 2 * MAX_FEATURES:
-        check_feature_count(layout.width, str(file))
     reader = _TextReader(file, options, layout, is_dat)
     sample = reader.sample()
 

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.cells import clean_text, looks_numeric
+from gatewright.storage.tables.limits import MAX_FEATURES, check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 
 # In order of preference: a file with semicolons may also have a comma in every number.
-DELIMITERS = "\t;|, "
+DELIMITERS = "\t;,|"
+QUOTED = re.compile(r'"[^"]*"')
 SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t])+')
 PREAMBLE = re.compile(r'#(\s|#|$)|"?sep=.{1,2}$')
 MAX_TITLE_LINES = 30
+# Room beside the features for the label, the weight and ignored columns.
+MAX_OTHER_COLUMNS = 1000
 
 Row = list[str]
 
@@ -43,7 +47,9 @@ def find_layout(
         raise no_rows(source)
     delimiter = options.delimiter or _find_delimiter(lines[comments:])
     rows = _split(lines[comments:], delimiter)
-    width = _usual_width(rows)[0]
+    width = _usual_width(rows)
+    if width > MAX_FEATURES + MAX_OTHER_COLUMNS:
+        check_feature_count(width - 1, source)
     kinds = _CellKinds(options)
 
     titles = 0 if options.header is False else _count_titles(rows, width, kinds)
@@ -54,7 +60,11 @@ def find_layout(
         first = first[:-1]
     header = options.header
     if header is None:
-        header = titles > 0 or _is_header(source, first, below, kinds, known_names)
+        # A title that could not be skipped is reported as a short row, not taken for the header.
+        is_title = len(first) <= width / 2 and len(below) > 1
+        header = titles > 0 or (
+            not is_title and _is_header(source, first, below, kinds, known_names)
+        )
     if header:
         return Layout(delimiter, len(first), first, comments + titles + 1, titles)
     if comments and options.header is None:
@@ -87,29 +97,26 @@ def _split(lines: list[str], delimiter: str) -> list[Row]:
         try:
             cells = next(csv.reader([spaced], delimiter=delimiter))
         except csv.Error:
-            # A wide row is one enormous cell under the wrong delimiter.
+            # A cell past the csv module's size limit, which pyarrow will read.
             cells = spaced.split(delimiter)
         rows.append([clean_text(cell) for cell in cells] or [""])
     return rows
 
 
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """The commonest number of cells, the larger on a tie, and how many rows have it."""
+def _usual_width(rows: list[Row]) -> int:
+    """The commonest number of cells, and the larger on a tie."""
     counts = Counter(len(row) for row in rows)
-    return max(counts.items(), key=lambda item: (item[1], item[0]))
+    return max(counts, key=lambda width: (counts[width], width))
 
 
 def _find_delimiter(lines: list[str]) -> str:
-    def agreeing_rows(delimiter: str) -> int:
-        if not any(delimiter in line for line in lines):
-            return 0
-        width, count = _usual_width(_split(lines, delimiter))
-        return count if width > 1 else 0
-
-    scores = {delimiter: agreeing_rows(delimiter) for delimiter in DELIMITERS}
-    best = max(scores.values())
-    # A ragged row or two must not hand the file to a delimiter that is less likely.
-    return next(key for key, score in scores.items() if score > best / 2) if best else ","
+    """The one that most lines have outside their quotes."""
+    bare = [QUOTED.sub("q", line).strip(" ") for line in lines]
+    scores = {mark: sum(mark in line for line in bare) for mark in DELIMITERS}
+    best = max(scores, key=scores.__getitem__)
+    if scores[best] > len(bare) / 2:
+        return best
+    return " " if sum(" " in line for line in bare) > scores[best] else best
 
 
 def _count_titles(rows: list[Row], width: int, kinds: _CellKinds) -> int:

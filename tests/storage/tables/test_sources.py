@@ -147,6 +147,7 @@ MISTAKES = [
     (Arrays([[1, 2], [3, np.nan]], [0, 1]), "row 2, column 2: the value is missing"),
     (Arrays(np.ma.masked_equal([[1], [2]], 2), [0, 1]), "row 2, column 1: the value is missing"),
     (Arrays(np.eye(2), ["a", np.nan]), "row 2: the label is missing"),
+    (Arrays(np.eye(2), pd.Series([[0], [1]])), "one number or text"),
     (Arrays(np.eye(2), [0, np.inf]), "row 2: the label inf"),
     (Arrays(np.eye(2), [0, 1], [1, -1]), "row 2: the weight -1 is negative"),
     (Arrays(np.eye(2), [0, 1], [0, 0]), "Every weight"),

@@ -54,6 +54,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(bench, content, options):
 MISTAKES = [
     ("", "is empty"),
     (HEADER, "is empty"),
+    ("Drinks\n0,5,7\n1,6,8\n", r"line 1: 1 cell\(s\) where 3.*--skip-rows"),
     (CLEAN + "\ntea,1\n", r"line 7: 2 cell\(s\) where 3"),
     (CLEAN + "tea,1,2,3\n", r"line 6: 4 cell\(s\) where 3"),
     (CLEAN.replace("41", "4l"), "line 3, column 'age': '4l' is not a number"),
@@ -84,6 +85,12 @@ def test_a_mistake_is_named_and_leaves_nothing(bench, content, message):
     with pytest.raises(InputError, match=rf"table\.csv.*{message}"):
         bench.shard(content, label="kind")
     assert [path.name for path in bench.folder.iterdir()] == ["table.csv"]
+
+
+@pytest.mark.parametrize("cell", ['"a;b"', "a;b", "a|b", "a b", '"a\tb"'])
+def test_another_delimiter_inside_cells_is_text(bench, cell):
+    dataset = bench.shard(f"y,note,x\n0,{cell},1\n1,{cell},2\n", label="y", ignore="note")
+    assert stored_rows(dataset).tolist() == [[1], [2]]
 
 
 def test_a_header_needs_a_label(bench):
