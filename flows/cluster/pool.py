@@ -1,6 +1,7 @@
 """The workers of one job: who is in it now, and calls that survive losing one."""
 
 import asyncio
+import itertools
 import queue
 import time
 import uuid
@@ -113,7 +114,19 @@ class Pool:
         Idle workers take the next item, and a lost worker's items go to the others. Only a few
         items are drawn ahead of the one that is due, so memory stays flat.
         """
-        fresh = enumerate(items)
+        fresh = iter(items)
+        dealt = self.deal(method, lambda _: next(fresh, None), per_worker=per_worker)
+        return (answer for _, answer in dealt)
+
+    def deal(
+        self, method: str, draw: Callable[[Link], Any], *, per_worker: int, held: int = 0
+    ) -> Iterator[tuple[Link, Any]]:
+        """Like `map`, for items that are cut to suit a worker. `draw` returns None after the last.
+
+        Yields each answer with its worker. `held` more answers may wait for one that is due, so
+        that fast workers go on while a slow one finishes.
+        """
+        positions = itertools.count()
         again: deque[tuple[int, Any]] = deque()
         running: dict[Future[Any], tuple[Link, int, Any]] = {}
         finished: dict[int, Any] = {}
@@ -122,9 +135,12 @@ class Pool:
             members = self.members()
             load = Counter(link for link, _, _ in running.values())
             while load[link := min(members, key=load.__getitem__)] < per_worker:
-                has_room = len(running) + len(finished) < 4 * per_worker * len(members)
-                entry = again.popleft() if again else next(fresh, None) if has_room else None
-                if entry is None:
+                has_room = len(running) + len(finished) < 4 * per_worker * len(members) + held
+                if again:
+                    entry = again.popleft()
+                elif has_room and (item := draw(link)) is not None:
+                    entry = (next(positions), item)
+                else:
                     break
                 running[self.submit(link, method, entry[1])] = (link, *entry)
                 load[link] += 1
@@ -135,9 +151,9 @@ class Pool:
             if not running:
                 return
             for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
-                _, position, item = running.pop(future)
+                link, position, item = running.pop(future)
                 try:
-                    finished[position] = future.result()
+                    finished[position] = (link, future.result())
                 except WorkerLostError:
                     again.append((position, item))
 

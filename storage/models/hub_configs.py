@@ -176,6 +176,7 @@ class TransformersProcessor(BaseModel):
         return Preprocessing(
             resize=resize,
             crop=crop,
+            crop_rounding="down",
             interpolation=_RESAMPLING[self.resample],
             scale=self.rescale_factor if self.do_rescale else 1.0,
             mean=self.image_mean if self.do_normalize else (0.0,),

@@ -20,6 +20,8 @@ class Preprocessing(BaseModel):
     """
     crop: tuple[PositiveInt, PositiveInt] | None = None
     """(height, width) of the centre crop. None is the network's input size."""
+    crop_rounding: Literal["nearest", "down"] = "nearest"
+    """Where the crop starts between unequal margins: as in torchvision, or as in transformers."""
     interpolation: Interpolation = "bilinear"
     scale: Positive = 1.0
     """Multiplies pixels, which run from 0 to 255."""

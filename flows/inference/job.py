@@ -1,0 +1,112 @@
+"""Everything about an inference run that is settled before any image is read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from gatewright.accel.worker.inference_task import InferencePlan
+from gatewright.flows.inference import labelling
+from gatewright.flows.inference.options import InferOptions, PreprocessOptions
+from gatewright.flows.inference.preprocessing import Feed, plan_feed
+from gatewright.flows.monitor import Monitor
+from gatewright.storage.errors import InputError
+from gatewright.storage.images.class_names import Classes
+from gatewright.storage.images.image_set import ImageSet, digest
+from gatewright.storage.images.labels import Labels
+from gatewright.storage.locations import Location
+from gatewright.storage.models.loading import load_model
+from gatewright.storage.models.model import Model
+
+# A table with more columns than a spreadsheet has is of no use to anyone.
+MAX_TABLE_COLUMNS = 16_000
+TABLE_ENDINGS = (".csv", ".parquet")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    """Cut where the options say."""
+    images: ImageSet
+    options: InferOptions
+    feed: Feed
+    keeps_outputs: bool
+    classes: Classes | None = None
+    """None where the output is not a score for each class."""
+    truth: labelling.Truth | None = None
+    labels: Labels | None = None
+    """To store with features."""
+
+    @property
+    def top_k(self) -> int:
+        return min(self.options.top_k, self.classes.count) if self.classes else 0
+
+    def plan(self, memory_bytes: int | None) -> InferencePlan:
+        ranked = min(max(self.top_k, labelling.TOP), self.classes.count) if self.classes else 0
+        return InferencePlan(
+            network=self.model.network,
+            output_kind=self.model.output_kind,
+            framing=None if self.feed.is_framed else self.feed.framing,
+            scaling=self.feed.scaling(self.model.channels_last),
+            witnesses=self.images.witnesses(),
+            images=self.images.count,
+            top_k=ranked,
+            keeps_outputs=self.keeps_outputs,
+            batch_size=self.options.batch_size,
+            memory_bytes=memory_bytes,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """What the output depends on, as JSON values. Devices and batch sizes may change."""
+        images = self.images
+        labels = self.labels if self.truth is None else self.truth.tolist()
+        return {
+            "features": self.options.features,
+            "layer": self.options.layer,
+            "model": self.model.fingerprint,
+            "images": images.count,
+            "image_names": digest(images.names or ()),
+            "image_content": images.fingerprint(),
+            **(self.feed.record() or {}),
+            "top_k": self.top_k,
+            "class_names": digest((self.classes and self.classes.names) or ()),
+            "labels": digest(labels or ()),
+        }
+
+
+def prepare_job(
+    model_source: Any,
+    images: ImageSet,
+    out: Location | None,
+    options: InferOptions,
+    preprocessing: PreprocessOptions,
+    labels: Any,
+    class_names: Any,
+    monitor: Monitor,
+) -> Job:
+    model = load_model(model_source, size=preprocessing.input_size)
+    if options.features:
+        model = model.features()
+    elif options.layer is not None:
+        model = model.cut_at(options.layer)
+    feed = plan_feed(model, images, preprocessing, monitor)
+    labelling.report_left_out(images, monitor)
+    monitor.info(f"Preprocessing: {feed}.")
+    is_table = out is not None and out.suffix in TABLE_ENDINGS
+    if not options.classifies:
+        _refuse_wide_table(math.prod(model.network.output_shape) if is_table else 0)
+        is_array = out is not None and out.suffix == ".npy"
+        kept = None if is_array else labelling.training_labels(images, labels, monitor)
+        return Job(model, images, options, feed, keeps_outputs=True, labels=kept)
+    if not (labelling.has_class_scores(model) or is_table or options.labels or options.class_names):
+        return Job(model, images, options, feed, keeps_outputs=True)
+    classes = labelling.model_classes(model, class_names)
+    truth = labelling.true_classes(images, labels, classes, monitor)
+    return Job(model, images, options, feed, not is_table, classes, truth)
+
+
+def _refuse_wide_table(columns: int) -> None:
+    if columns > MAX_TABLE_COLUMNS:
+        raise InputError(
+            f"The output has {columns:,} values for each image, past the limit of "
+            f"{MAX_TABLE_COLUMNS:,} columns in a table. Write it with --out FILE.npy."
+        )

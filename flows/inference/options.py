@@ -1,0 +1,144 @@
+"""What a user can say about inference. Cheap to import, because the command line needs it."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Preset = Literal["imagenet", "caffe", "none"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+
+MAX_SIDE = 8192
+FOLDERS, NO_LABELS = "folders", "none"
+
+
+class FramingOptions(BaseModel):
+    """How pictures are brought to one size. What is left out comes from the model."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    preprocess: Preset | None = Field(
+        None,
+        description="A usual recipe, for a model that brings none: imagenet (PyTorch's), "
+        "caffe (BGR minus the mean), or none (stretch, and keep 0 to 255).",
+    )
+    resize: str | None = Field(
+        None, description="The shorter side's length before the crop, or HEIGHTxWIDTH."
+    )
+    crop: str | None = Field(
+        None, description="The centre crop, N or HEIGHTxWIDTH. It is the model's input size."
+    )
+    size: str | None = Field(
+        None, description="The input size, N or HEIGHTxWIDTH, for a model that takes several."
+    )
+    interpolation: Interpolation | None = Field(None, description="The filter that resizes.")
+    draft: bool = Field(
+        False,
+        description="Reduce JPEG files while decoding them: much faster on large photos, "
+        "with slightly different pixels.",
+    )
+
+    @field_validator("resize", "crop", "size", mode="before")
+    @classmethod
+    def _lengths(cls, value: Any) -> str | None:
+        if value is None:
+            return None
+        text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        parts = re.split(r"\s*[x,]\s*", text.strip().lower())
+        if len(parts) > 2 or not all(p.isdecimal() and 0 < int(p) <= MAX_SIDE for p in parts):
+            raise ValueError(f"give N or HEIGHTxWIDTH, from 1 to {MAX_SIDE}")
+        return "x".join(parts)
+
+    @model_validator(mode="after")
+    def _one_input_size(self) -> Self:
+        if self.crop and self.size and pair(self.crop) != pair(self.size):
+            raise ValueError("--crop and --size both set the model's input size. Give one")
+        return self
+
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        given = self.crop or self.size
+        return pair(given) if given else None
+
+
+class PreprocessOptions(FramingOptions):
+    """The network gets (pixel * scale - mean) / std, where pixels run from 0 to 255."""
+
+    scale: str | None = Field(None, description="Multiplies each pixel, such as 1/255.")
+    mean: str | None = Field(
+        None, description="Subtracted after --scale: one value, or one for each channel (A,B,C)."
+    )
+    std: str | None = Field(None, description="Divides last: one value, or one for each channel.")
+    bgr: bool | None = Field(None, description="Whether the model takes blue first.")
+
+    @field_validator("scale", "mean", "std", mode="before")
+    @classmethod
+    def _numbers(cls, value: Any, info: Any) -> str | None:
+        if value is None:
+            return None
+        is_sequence = not isinstance(value, str) and hasattr(value, "__len__")
+        text = ",".join(map(str, value)) if is_sequence else str(value)
+        try:
+            values = numbers(text)
+        except (ValueError, ZeroDivisionError, OverflowError):
+            values = (math.nan,)
+        if not all(abs(number) < 1e30 for number in values):
+            raise ValueError("give numbers with commas between them, such as 0.5,0.4,1/3")
+        if info.field_name != "mean" and min(values) < 1e-30:
+            raise ValueError("it must be positive")
+        if info.field_name == "scale" and len(values) > 1:
+            raise ValueError("give one number, such as 1/255")
+        return text
+
+
+class InferOptions(BaseModel):
+    """What is computed for each image."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    top_k: int = Field(5, ge=1, description="How many of the likeliest classes to list.")
+    class_names: str | None = Field(
+        None, description="File of the model's class names: one on each line, or JSON."
+    )
+    labels: str | None = Field(
+        None,
+        description="File of true labels, `folders` or `none`. "
+        "Default: the class folders, if their names are the model's classes.",
+    )
+    features: bool = Field(
+        False, description="Give the activations before the classifier, which `train` can take."
+    )
+    layer: str | None = Field(None, description="Give this layer's output; `inspect` lists them.")
+    batch_size: int | None = Field(
+        None, ge=1, description="Images on the device at once. Default: what suits the device."
+    )
+
+    @model_validator(mode="after")
+    def _one_output(self) -> Self:
+        if self.features and self.layer is not None:
+            raise ValueError("--features and --layer each choose the output. Give one")
+        return self
+
+    @property
+    def classifies(self) -> bool:
+        return not self.features and self.layer is None
+
+
+class ImageShardOptions(FramingOptions):
+    """How image files are decoded into a stored set."""
+
+    model: str | None = Field(None, description="Resize and crop as this model wants.")
+    labels: str | None = Field(None, description="File of labels to keep with the images.")
+    shard_rows: int | None = Field(None, ge=1, description="Images in a shard.")
+
+
+def pair(text: str) -> tuple[int, int]:
+    lengths = [int(part) for part in text.split("x")]
+    return lengths[0], lengths[-1]
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    parts = re.split(r"\s*,\s*|\s+", text.strip(" []()"))
+    return tuple(float(Fraction(part) if "/" in part else part) for part in parts)

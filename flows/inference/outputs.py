@@ -1,0 +1,118 @@
+"""The forms that answers are written in: a table, an array, or a dataset of features."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gatewright.flows.inference.job import Job
+from gatewright.flows.inference.options import InferOptions
+from gatewright.flows.inference.result import Predictions
+from gatewright.storage.errors import InputError
+from gatewright.storage.images.answers import NO_CLASS, Answers
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import check_output_file, check_output_folder
+from gatewright.storage.tables.dataset import MANIFEST
+
+ENDINGS = (".csv", ".parquet", ".npy", ".zarr")
+# Lies in a dataset of features, and says which row is which image.
+ROWS_FILE = "images.csv"
+
+
+def check_form(out: Location, options: InferOptions) -> None:
+    if out.suffix not in ENDINGS:
+        raise InputError(
+            f"The ending of {out} picks the form of the output. Use {', '.join(ENDINGS)}."
+        )
+    if out.suffix == ".zarr" and options.classifies:
+        raise InputError(f"{out} would be a dataset of features. Add --features, or write a .csv.")
+
+
+def check_place(out: Location, overwrite: bool, sources: Sequence[Location]) -> None:
+    if out.suffix == ".zarr":
+        check_output_folder(
+            out, manifest=MANIFEST, kind="dataset", overwrite=overwrite, sources=sources
+        )
+    else:
+        check_output_file(out, overwrite=overwrite, sources=sources)
+
+
+def write_output(
+    job: Job, read: Callable[[], Iterable[Answers]], out: Location, provenance: dict[str, Any]
+) -> None:
+    """`check_place` has allowed it to replace what is there."""
+    from gatewright.storage.prediction_table import writing_table
+
+    if out.suffix == ".zarr":
+        from gatewright.storage.tables.writer import write_batches
+
+        write_batches(_dataset_batches(job, read()), out, provenance=provenance, overwrite=True)
+        with writing_table(out / ROWS_FILE) as table:
+            for columns in _row_index(job, read()):
+                table.write(columns)
+        return
+    with writing_table(out, overwrite=True) as table:
+        for answers in read():
+            if table.wants_array:
+                table.write_array(answers.outputs)
+            else:
+                table.write(_columns(job, answers))
+
+
+def in_memory(job: Job, answers: Answers) -> Predictions:
+    return Predictions(
+        paths=job.images.paths(0, len(answers)),
+        outputs=answers.outputs,
+        classes=answers.classes[:, : job.top_k],
+        probabilities=answers.probabilities[:, : job.top_k],
+        class_names=job.classes.names if job.classes else None,
+        labels=job.labels,
+        errors=_errors(answers),
+    )
+
+
+def _columns(job: Job, answers: Answers) -> dict[str, Any]:
+    columns = _identity(job, answers)
+    if job.classes is None:
+        values = answers.outputs.reshape(len(answers), -1)
+        columns.update((f"feature_{at}", column) for at, column in enumerate(values.T.copy()))
+    names = job.classes.names if job.classes else None
+    for rank in range(job.top_k):
+        classes = answers.classes[:, rank].copy()
+        columns[f"class_{rank + 1}"] = np.ma.masked_equal(classes, NO_CLASS)
+        columns[f"name_{rank + 1}"] = [
+            names[index] if names and index != NO_CLASS else None for index in classes.tolist()
+        ]
+        columns[f"p_{rank + 1}"] = answers.probabilities[:, rank].copy()
+    return columns | {"error": _errors(answers)}
+
+
+def _identity(job: Job, answers: Answers) -> dict[str, Any]:
+    columns: dict[str, Any] = {"path": job.images.paths(answers.start, answers.stop)}
+    if job.labels is not None:
+        columns["label"] = job.labels[answers.start : answers.stop]
+    return columns
+
+
+def _errors(answers: Answers) -> list[str | None]:
+    return [answers.errors.get(row) for row in range(answers.start, answers.stop)]
+
+
+def _dataset_batches(job: Job, parts: Iterable[Answers]) -> Iterator[tuple[Any, Any]]:
+    for answers in parts:
+        usable = np.array([error is None for error in _errors(answers)])
+        rows = answers.outputs.reshape(len(answers), -1)[usable]
+        if job.labels is None:
+            yield rows, None
+        else:
+            yield rows, np.array(job.labels[answers.start : answers.stop], object)[usable]
+
+
+def _row_index(job: Job, parts: Iterable[Answers]) -> Iterator[dict[str, Any]]:
+    written = 0
+    for answers in parts:
+        errors = _errors(answers)
+        usable = np.array([error is None for error in errors])
+        rows = np.ma.masked_array(written + np.cumsum(usable) - 1, ~usable)
+        written += int(usable.sum())
+        yield _identity(job, answers) | {"row": rows, "error": errors}

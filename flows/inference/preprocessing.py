@@ -1,0 +1,208 @@
+"""Settles how pictures become a model's input: the model's own recipe, a preset, and options."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gatewright.flows.inference.options import (
+    FramingOptions,
+    PreprocessOptions,
+    Preset,
+    numbers,
+    pair,
+)
+from gatewright.flows.monitor import Monitor
+from gatewright.kernels.network.opencl.moves import PixelScaling
+from gatewright.storage.errors import InputError
+from gatewright.storage.images.arrays import ArraySet
+from gatewright.storage.images.framing import MODES, Framing, Size, size_text
+from gatewright.storage.images.image_set import ImageSet
+from gatewright.storage.images.stored import StoredSet
+from gatewright.storage.models.model import Model
+from gatewright.storage.models.preprocessing import Preprocessing
+
+# The usual recipes crop 224 pixels out of 256, and AlexNet's 227.
+USUAL_RESIZE, USUAL_CROPS = 256, (224, 227)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """With neither a framing nor a recipe, the images are ready tensors."""
+
+    framing: Framing | None = None
+    recipe: Preprocessing | None = None
+    is_framed: bool = False
+    """Whether the pictures already are what `framing` makes."""
+
+    def scaling(self, channels_last: bool) -> PixelScaling | None:
+        if self.framing is None or self.recipe is None:
+            return None
+        recipe, channels = self.recipe, self.framing.channels
+        means, deviations = (v * (channels // len(v)) for v in (recipe.mean, recipe.std))
+        return PixelScaling(
+            scale=tuple(recipe.scale / std for std in deviations),
+            offset=tuple(-mean / std for mean, std in zip(means, deviations, strict=True)),
+            order=(2, 1, 0, 3)[:channels] if recipe.bgr else tuple(range(channels)),
+            channels_last=channels_last,
+        )
+
+    def record(self) -> dict[str, Any] | None:
+        """JSON values."""
+        if self.framing is None or self.recipe is None:
+            return None
+        framing, recipe = self.framing, self.recipe
+        return {
+            "resize": framing.resize if isinstance(framing.resize, int) else list(framing.resize),
+            "crop": list(framing.crop),
+            "crop_rounding": framing.crop_rounding,
+            "interpolation": framing.interpolation,
+            "draft": framing.draft,
+            "scale": recipe.scale,
+            "mean": list(recipe.mean),
+            "std": list(recipe.std),
+            "bgr": recipe.bgr,
+        }
+
+    def __str__(self) -> str:
+        if self.framing is None or self.recipe is None:
+            return "none; the array is fed to the model as it is"
+        recipe = self.recipe
+        colours = "BGR" if recipe.bgr else {1: "grey", 3: "RGB", 4: "RGBA"}[self.framing.channels]
+        scale = "1/255" if recipe.scale == 1 / 255 else f"{recipe.scale:g}"
+        mean, std = (",".join(f"{v:g}" for v in values) for values in (recipe.mean, recipe.std))
+        return f"{self.framing}, {colours}, scale {scale}, mean {mean}, std {std}"
+
+
+def plan_feed(model: Model, images: ImageSet, options: PreprocessOptions, monitor: Monitor) -> Feed:
+    given = options.model_dump(exclude_defaults=True, exclude={"size"})
+    if isinstance(images, ArraySet) and _holds_tensors(images, model, bool(given)):
+        if given and given != {"preprocess": "none"}:
+            raise InputError(
+                f"--{next(iter(given))} is for pictures, but {images} holds {images.dtype} values, "
+                "which are fed to the model as they are. Leave it out, or give pixels as uint8."
+            )
+        images.take_as_tensors(model)
+        return Feed()
+    channels, size = picture_input(model)
+    base = base_recipe(model.preprocessing, options, size)
+    if base is None and not (options.scale or options.mean or options.std):
+        raise InputError(
+            f"{model.source} does not say how pictures are prepared for it, and a wrong guess "
+            "gives wrong answers. Pass --preprocess imagenet, caffe or none, or give --scale, "
+            "--mean and --std."
+        )
+    recipe = _with_values(base or Preprocessing(), options, channels, model.source)
+    framing = plan_framing(base, options, channels, size)
+    if isinstance(images, ArraySet):
+        return _for_pixels(framing, recipe, images.take_as_pixels())
+    if not isinstance(images, StoredSet):
+        return Feed(framing, recipe)
+    if images.manifest.unchanged:
+        return _for_pixels(framing, recipe, images.manifest.framing.shape)
+    return Feed(_stored_framing(images, framing, options, monitor), recipe, is_framed=True)
+
+
+def picture_input(model: Model) -> tuple[int, Size]:
+    """The channels and size of the pictures that a model takes."""
+    shape = model.image_shape
+    if shape is None or shape[0] not in MODES:
+        raise InputError(
+            f"{model.source} takes {size_text(model.network.input_shape)} values, which is no "
+            "picture of 1, 3 or 4 channels. Give it a .npy of ready tensors."
+        )
+    return shape[0], shape[1:]
+
+
+def base_recipe(
+    own: Preprocessing | None, options: FramingOptions, size: Size
+) -> Preprocessing | None:
+    return own if options.preprocess is None else preset(options.preprocess, size)
+
+
+def preset(name: Preset, size: Size) -> Preprocessing:
+    if name == "none":
+        return Preprocessing()
+    side = max(size)
+    resize = USUAL_RESIZE if side in USUAL_CROPS else side * USUAL_RESIZE // USUAL_CROPS[0]
+    if name == "caffe":
+        return Preprocessing(resize=resize, mean=(103.939, 116.779, 123.68), bgr=True)
+    return Preprocessing(
+        resize=resize, scale=1 / 255, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)
+    )
+
+
+def plan_framing(
+    base: Preprocessing | None, options: FramingOptions, channels: int, size: Size
+) -> Framing:
+    base = base or Preprocessing()
+    resize: int | Size = base.resize or (max(size) if options.crop else size)
+    if options.resize is not None:
+        resize = pair(options.resize) if "x" in options.resize else int(options.resize)
+    height, width = (resize, resize) if isinstance(resize, int) else resize
+    if height < size[0] or width < size[1]:
+        raise InputError(
+            f"Resizing to {options.resize or resize} leaves less than the crop of "
+            f"{size_text(size)}. Give --resize {max(size)} or more."
+        )
+    interpolation = options.interpolation or base.interpolation
+    return Framing(size, resize, interpolation, channels, base.crop_rounding, options.draft)
+
+
+def _holds_tensors(images: ArraySet, model: Model, has_options: bool) -> bool:
+    """Bytes are pictures, unless nothing says how to prepare them and they fit the model."""
+    if images.dtype != "uint8" or model.image_shape is None:
+        return True
+    is_npy = images.location is None or images.location.suffix == ".npy"
+    fits = images.row_shape == model.network.input_shape
+    return is_npy and fits and model.preprocessing is None and not has_options
+
+
+def _with_values(
+    base: Preprocessing, options: PreprocessOptions, channels: int, source: str
+) -> Preprocessing:
+    changes: dict[str, Any] = {
+        name: numbers(text) for name in ("mean", "std") if (text := getattr(options, name))
+    }
+    if options.scale is not None:
+        changes["scale"] = numbers(options.scale)[0]
+    if options.bgr is not None:
+        changes["bgr"] = options.bgr
+    recipe = base.model_copy(update=changes)
+    if not {len(recipe.mean), len(recipe.std)} <= {1, channels} or (recipe.bgr and channels == 1):
+        raise InputError(
+            f"{source} takes pictures of {channels} channel{'s' * (channels > 1)}, which the mean, "
+            "deviation or BGR order does not fit. Give --scale, and a --mean and --std that do."
+        )
+    # A mean in other units than the pixels is the commonest slip, and it raises no error.
+    brightest, mean = 255 * recipe.scale, max(recipe.mean)
+    if options.mean and options.scale is None and mean > 0 and (mean <= 1) != (brightest <= 1):
+        raise InputError(
+            f"--mean {options.mean} does not suit pixels that run from 0 to {brightest:g}. "
+            f"Add --scale {'1/255' if mean <= 1 else 1}, or state the scale that you mean."
+        )
+    return recipe
+
+
+def _for_pixels(framing: Framing, recipe: Preprocessing, shape: tuple[int, int, int]) -> Feed:
+    is_framed = shape == framing.shape and framing.resized(shape[:2]) == framing.crop
+    return Feed(replace(framing, draft=False), recipe, is_framed)
+
+
+def _stored_framing(
+    images: StoredSet, wanted: Framing, options: FramingOptions, monitor: Monitor
+) -> Framing:
+    stored = images.manifest.framing
+    remedy = "Shard the files again with --model, or infer on the files themselves"
+    contradicted = (options.resize and stored.resize != wanted.resize) or (
+        options.interpolation and stored.interpolation != wanted.interpolation
+    )
+    if stored.shape != wanted.shape or contradicted:
+        raise InputError(
+            f"{images} holds {stored.channels}-channel images made by: {stored}. This run needs "
+            f"{wanted.channels}-channel images made by: {wanted}. {remedy}."
+        )
+    if (stored.resize, stored.interpolation) != (wanted.resize, wanted.interpolation):
+        monitor.warn(
+            f"{images} was made by: {stored}. The model's recipe is: {wanted}. "
+            f"A few answers may differ. {remedy}."
+        )
+    return stored

@@ -1,0 +1,73 @@
+"""What a network said about a run of consecutive images."""
+
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.images.portions import Errors
+
+NO_CLASS = -1
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The rows of an unusable image hold NaN and `NO_CLASS`. What was not asked for is 0 wide."""
+
+    start: int
+    outputs: NDArray[np.float32]
+    classes: NDArray[np.int32]
+    """The likeliest classes, best first."""
+    probabilities: NDArray[np.float32]
+    errors: Errors
+    """By position in the whole set."""
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.outputs.nbytes + self.classes.nbytes + self.probabilities.nbytes
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            parts[0].start,
+            np.concatenate([part.outputs for part in parts]),
+            np.concatenate([part.classes for part in parts]),
+            np.concatenate([part.probabilities for part in parts]),
+            {row: reason for part in parts for row, reason in part.errors.items()},
+        )
+
+    def to_bytes(self) -> bytes:
+        """An .npz file, whose members carry checksums."""
+        file = io.BytesIO()
+        np.savez(
+            file,
+            start=self.start,
+            outputs=self.outputs,
+            classes=self.classes,
+            probabilities=self.probabilities,
+            errors=np.frombuffer(json.dumps(self.errors).encode(), np.uint8),
+        )
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+            errors = json.loads(stored["errors"].tobytes())
+            return cls(
+                int(stored["start"]),
+                stored["outputs"],
+                stored["classes"],
+                stored["probabilities"],
+                {int(row): reason for row, reason in errors.items()},
+            )

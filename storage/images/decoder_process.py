@@ -1,0 +1,137 @@
+"""A decoder: `python -m gatewright.storage.images.decoder_process SCRATCH`.
+
+It reads a pickled `Framing` and then `Chunk`s from standard input, and answers each on standard
+output. When its input closes, however its parent ended, it deletes the temporary shards and exits.
+"""
+
+import io
+import os
+import pickle
+import queue
+import shutil
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from gatewright.storage.errors import GatewrightError, InputError, RunError
+from gatewright.storage.images.framing import Framing
+from gatewright.storage.images.pictures import Bytes, UnusableImageError, decode, reframe
+from gatewright.storage.images.pixel_shards import write_chunk
+from gatewright.storage.images.portions import Chunk, Errors, Files, WrittenChunk
+from gatewright.storage.locations import Location
+
+# An object store is slow to answer, but answers many at once.
+PARALLEL_DOWNLOADS = 8
+
+_writing = threading.Lock()
+
+
+def write_decoded(chunk: Chunk, framing: Framing) -> WrittenChunk:
+    began = time.perf_counter()
+    pixels = np.zeros((len(chunk.images), *framing.shape), np.uint8)
+    errors: Errors = {}
+    for position, outcome in enumerate(_outcomes(chunk, framing)):
+        if isinstance(outcome, str):
+            errors[position] = outcome
+        else:
+            pixels[position] = outcome
+    with _writing:
+        checksum = 0 if chunk.array is None else write_chunk(chunk.array, chunk.start, pixels)
+    return WrittenChunk(checksum, errors, time.perf_counter() - began)
+
+
+def _outcomes(chunk: Chunk, framing: Framing) -> Iterator[Bytes | str]:
+    images = chunk.images
+    if not isinstance(images, Files):
+        yield from (reframe(picture, framing) for picture in images.values)
+        return
+    attempt = partial(_pixels_or_reason, images, chunk.refused or {}, framing)
+    if images.location(0).is_local:
+        yield from map(attempt, range(len(images)))
+        return
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as threads:
+        yield from threads.map(attempt, range(len(images)))
+
+
+def _pixels_or_reason(
+    files: Files, refused: Errors, framing: Framing, position: int
+) -> Bytes | str:
+    if position in refused:
+        return refused[position]
+    try:
+        with _opened(files.location(position)) as file:
+            if not file.read(1):
+                return "the file is empty"
+            file.seek(0)
+            return decode(file, framing)
+    except UnusableImageError as error:
+        return str(error)
+    except OSError as error:
+        return _cannot_read(error)
+
+
+def _opened(location: Location) -> IO[bytes]:
+    """A store that does not answer is the worker's failure, not the image's."""
+    if (path := location.local_path) is not None:
+        if path.exists() and not path.is_file():
+            raise UnusableImageError("not an ordinary file")
+        return path.open("rb")
+    try:
+        return io.BytesIO(location.read_bytes())
+    except InputError as error:
+        if isinstance(error.__cause__, OSError):
+            raise UnusableImageError(_cannot_read(error.__cause__)) from None
+        raise
+
+
+def _cannot_read(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "cannot be read (no such file)"
+    return f"cannot be read ({(error.strerror or str(error)).lower()})"
+
+
+def _listen(requests: "queue.SimpleQueue[Any]", scratch: str) -> None:
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    _leave(scratch)
+
+
+def _leave(scratch: str) -> None:
+    # A write that is under way would make its folders again.
+    _writing.acquire(timeout=2)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(scratch: str) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, scratch), daemon=True).start()
+    framing = requests.get()
+    answer: WrittenChunk | GatewrightError | None = None
+    with suppress(BrokenPipeError):
+        while True:
+            answers.write(pickle.dumps(answer))
+            answers.flush()
+            try:
+                answer = write_decoded(requests.get(), framing)
+            except GatewrightError as error:
+                answer = error
+            except Exception as error:  # noqa: BLE001 - a store's client has errors of its own
+                answer = RunError(f"Cannot read the images: {type(error).__name__}: {error}")
+    _leave(scratch)
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

@@ -1,0 +1,115 @@
+"""What every source of images offers, and the source that is a set of files."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from gatewright.storage.images.listing import Listing, witnesses
+from gatewright.storage.images.portions import Files, Portion
+from gatewright.storage.locations import Location
+
+Reader = Callable[[int], Portion]
+"""Gives the next so many images."""
+
+
+class ImageSet(ABC):
+    def __init__(self, location: Location | None, count: int, names: Sequence[str] | None) -> None:
+        self.location = location
+        self.count = count
+        self.names = names
+        """None for the rows of an array, which are known by their numbers."""
+        self.left_out: Counter[str] = Counter()
+        self.row_bytes = 0
+        """What an image takes up before it is framed, where that is known."""
+
+    def __str__(self) -> str:
+        return str(self.location or ("the array" if self.names is None else "the list"))
+
+    def paths(self, start: int, stop: int) -> list[str]:
+        """What a table calls these images. Bytes that are not UTF-8 are spelt out."""
+        if self.names is None:
+            return [str(row) for row in range(start, stop)]
+        return [readable(name) for name in self.names[start:stop]]
+
+    def witnesses(self) -> list[Location]:
+        """Files that a worker must be able to see."""
+        return []
+
+    @abstractmethod
+    def reader(self, start: int) -> Reader: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes when the images do."""
+
+
+class FileSet(ImageSet):
+    def __init__(self, location: Location | None, listing: Listing) -> None:
+        super().__init__(location, len(listing.files), listing.files.names)
+        self.files = listing.files
+        self.left_out = listing.left_out
+
+    def witnesses(self) -> list[Location]:
+        return witnesses(self.files)
+
+    def reader(self, start: int) -> Reader:
+        def take(count: int) -> Files:
+            nonlocal start
+            start += count
+            return self.files[start - count : start]
+
+        return take
+
+    def fingerprint(self) -> str:
+        return digest(f"{name} {stamp}" for name, stamp in stamps(self.files))
+
+
+def readable(name: str) -> str:
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def digest(texts: Iterable[object]) -> str:
+    summary = hashlib.sha256()
+    for text in texts:
+        summary.update(f"{text}\0".encode(errors="surrogatepass"))
+    return summary.hexdigest()
+
+
+def stamps(files: Files) -> Iterable[tuple[str, str]]:
+    """Each name with the file's size and time, or with its store's tag. No content is read."""
+    if not files.root.is_local:
+        return _stored_stamps(files)
+    return ((name, _local_stamp(os.path.join(str(files.root), name))) for name in files.names)  # noqa: PTH118
+
+
+def stamp_of(file: Location) -> str:
+    return next(iter(stamps(Files(file.parent, [file.name]))))[1]
+
+
+def _local_stamp(path: str) -> str:
+    with suppress(OSError):
+        status = os.stat(path)  # noqa: PTH116 - three times as fast as pathlib
+        return f"{status.st_size} {status.st_mtime_ns}"
+    return "missing"
+
+
+def _stored_stamps(files: Files) -> Iterable[tuple[str, str]]:
+    """One listing for each folder, because asking for each file takes a round trip."""
+    import fsspec
+
+    listed = None
+    known: dict[str, str] = {}
+    for position, name in sorted(enumerate(files.names), key=lambda item: item[1].rpartition("/")):
+        file = files.location(position)
+        if file.parent != listed:
+            listed, known = file.parent, {}
+            store, path = fsspec.url_to_fs(str(listed), use_listings_cache=False)
+            with listed.explain_errors("list"), suppress(FileNotFoundError):
+                known = {
+                    entry["name"].rpartition("/")[2]: f"{entry.get('size')} {entry.get('ETag')}"
+                    for entry in store.ls(path, detail=True)
+                }
+        yield name, known.get(file.name, "missing")

@@ -1,0 +1,187 @@
+"""The image files of a folder, a pattern or a list, in a stable order."""
+
+import fnmatch
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.images.portions import Files
+from gatewright.storage.locations import Location
+
+ENDINGS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff"),
+    *(".gif", ".avif", ".ppm", ".pgm", ".pbm"),
+)
+WILDCARD = re.compile(r"[*?\[]")
+HIDDEN = "hidden"
+LINK_LOOP = "link to an enclosing folder"
+LIST_HEADERS = ("path", "paths", "file", "files", "filename", "file_name", "image", "images")
+# How many entries of a list are looked for, to learn what its paths are relative to.
+LIST_SAMPLE = 50
+
+
+@dataclass
+class Listing:
+    files: Files
+    left_out: Counter[str] = field(default_factory=Counter)
+    """How many other entries there are, by their ending or the reason."""
+
+
+def has_image_ending(name: str) -> bool:
+    return name.lower().endswith(ENDINGS)
+
+
+def list_folder(folder: Location) -> Listing:
+    left_out: Counter[str] = Counter()
+    return _listing(folder, folder, walk(folder, left_out), left_out)
+
+
+def list_matches(pattern: Location) -> Listing:
+    """Names are relative to the last folder before the first wildcard."""
+    root = pattern.parent
+    while WILDCARD.search(str(root)) and not root.is_folder():
+        root = root.parent
+    prefix = f"{str(root).rstrip('/')}/"
+    left_out: Counter[str] = Counter()
+    wanted = _expression(str(pattern).removeprefix(prefix))
+    names = walk(root, left_out, wanted) if root.is_folder() else ()
+    return _listing(pattern, root, names, left_out)
+
+
+def read_list(file: Location) -> Listing:
+    """One path on each line, relative to the list or else to the current folder."""
+    text = file.read_bytes().decode("utf-8-sig", "surrogateescape")
+    if "\0" in text:
+        raise InputError(
+            f"{file} is not an image, an array or a UTF-8 list of images. Save a list as UTF-8."
+        )
+    lines = (line.strip() for line in re.split(r"\r\n?|\n", text))
+    names = [_unquoted(line) for line in lines if line and not re.match(r"#(\s|$)", line)]
+    if names and names[0].lower() in LIST_HEADERS:
+        del names[0]
+    if not names:
+        raise InputError(f"{file} lists no images. Write one path on each line.")
+    step = -(-len(names) // LIST_SAMPLE)
+    for root in (file.parent, Location(Path.cwd())):
+        if any(_existing(Files(root, names[::step]))):
+            return Listing(Files(root, names))
+    raise InputError(
+        f"{file} names {names[0][:100]!r} and others, which are not beside it or in the current "
+        "folder. Write one image's path, and nothing else, on each line."
+    )
+
+
+def witnesses(files: Files) -> list[Location]:
+    """Two files that exist, by which a worker can tell whether it sees the set."""
+    sample = files[:: -(-len(files) // LIST_SAMPLE)]
+    found = (next(_existing(part), None) for part in (sample, sample[::-1]))
+    return [file for file in found if file is not None]
+
+
+def walk(
+    folder: Location, left_out: Counter[str], wanted: list[re.Pattern[str] | None] | None = None
+) -> Iterator[str]:
+    """The relative names of the images under a folder, or of those that match `wanted`."""
+    if folder.is_local:
+        names = _walk_local(str(folder), "", (), left_out, wanted)
+    else:
+        names = (str(file).removeprefix(f"{folder}/") for file in folder.files())
+    for name in names:
+        if wanted is not None and not _matches(name.split("/"), wanted):
+            continue
+        if any(map(_is_hidden, name.split("/"))):
+            left_out[HIDDEN] += 1
+        elif has_image_ending(name):
+            yield name
+        else:
+            left_out[PurePosixPath(name).suffix.lower() or "without an ending"] += 1
+
+
+def _walk_local(
+    folder: str,
+    prefix: str,
+    enclosing: tuple[str, ...],
+    left_out: Counter[str],
+    wanted: list[re.Pattern[str] | None] | None,
+) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if any(Path(outer).is_relative_to(real) for outer in enclosing):
+        left_out[LINK_LOOP] += 1
+        return
+    inner = []
+    with Location(folder).explain_errors("list"), os.scandir(folder) as entries:
+        for entry in entries:
+            # Unlike the entry's own method, this does not raise on a link to itself.
+            is_folder = Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+            if not is_folder or _is_hidden(entry.name):
+                yield prefix + entry.name
+            elif wanted is None or _may_match((prefix + entry.name).split("/"), wanted):
+                inner.append(entry.name)
+    for name in inner:
+        path = f"{folder}/{name}"
+        yield from _walk_local(path, f"{prefix}{name}/", (*enclosing, real), left_out, wanted)
+
+
+def _expression(pattern: str) -> list[re.Pattern[str] | None]:
+    """One expression for each step of the path, and None for `**`.
+
+    The libraries' own globs follow a link loop until the path is too long, or follow no link.
+    """
+    return [
+        None if step == "**" else re.compile(fnmatch.translate(step)) for step in pattern.split("/")
+    ]
+
+
+def _matches(steps: list[str], wanted: list[re.Pattern[str] | None]) -> bool:
+    """A folder that matches brings everything under it."""
+    if not wanted or not steps:
+        return not wanted
+    if wanted[0] is None:
+        return _matches(steps, wanted[1:]) or _matches(steps[1:], wanted)
+    return wanted[0].match(steps[0]) is not None and _matches(steps[1:], wanted[1:])
+
+
+def _may_match(folders: list[str], wanted: list[re.Pattern[str] | None]) -> bool:
+    for name, expression in zip(folders, wanted, strict=False):
+        if expression is None:
+            break
+        if not expression.match(name):
+            return False
+    return True
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def _listing(
+    source: Location, root: Location, names: Iterable[str], left_out: Counter[str]
+) -> Listing:
+    ordered = sorted(names)
+    if not ordered:
+        others = f", only other files ({summarised(left_out)})" if left_out else ""
+        raise InputError(
+            f"Found no images in {source}{others}. Name JPEG, PNG, WebP, BMP or TIFF files."
+        )
+    return Listing(Files(root, ordered), left_out)
+
+
+def summarised(left_out: Counter[str]) -> str:
+    ranked = sorted(left_out.items(), key=lambda item: (-item[1], item[0]))
+    shown = [f"{count:,} {kind}" for kind, count in ranked[:5]]
+    return ", ".join([*shown, "..."] if len(ranked) > 5 else shown)
+
+
+def _existing(files: Files) -> Iterator[Location]:
+    return (file for file in map(files.location, range(len(files))) if file.exists())
+
+
+def _unquoted(line: str) -> str:
+    """Spreadsheets and Windows' "Copy as path" put quotes round a path."""
+    if len(line) > 2 and line[0] == line[-1] == '"':
+        return line[1:-1].replace('""', '"')
+    return line

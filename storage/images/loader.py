@@ -1,0 +1,107 @@
+"""Turns portions into arrays in the background, while the device works on earlier ones."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import DamagedDataError, InputError, RunError
+from gatewright.storage.images.decoders import Decoders
+from gatewright.storage.images.framing import Framing
+from gatewright.storage.images.pixel_shards import create_pixels, read_chunks
+from gatewright.storage.images.portions import (
+    Chunk,
+    Errors,
+    Files,
+    Pixels,
+    Portion,
+    StoredRows,
+    Tensors,
+)
+from gatewright.storage.locations import Location
+
+PORTIONS_AHEAD = 3
+SMALLEST_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Loaded:
+    values: NDArray[Any]
+    errors: Errors = field(default_factory=dict)
+    seconds: float = 0.0
+    """The time that it took up of all the decoders together."""
+
+
+class Loader:
+    """`framing` is None where the images arrive as the network takes them.
+
+    `witnesses` are a few of the files, which the driver can see.
+    """
+
+    def __init__(
+        self, framing: Framing | None, witnesses: Sequence[Location], cores: int, images: int
+    ) -> None:
+        for witness in witnesses:
+            if not witness.exists():
+                raise InputError(
+                    f"it cannot see {witness}. Put the images where every worker finds them "
+                    "under the same path, or give a URL."
+                )
+        self._framing = framing
+        self._witnesses = witnesses
+        self._decoders = None if framing is None else Decoders(framing, cores, images)
+        self._threads = ThreadPoolExecutor(PORTIONS_AHEAD, thread_name_prefix="gatewright-loader")
+        self._numbers = itertools.count()
+
+    def load(self, start: int, portion: Portion) -> "Future[tuple[int, Loaded]]":
+        return self._threads.submit(lambda: (start, self._load(portion)))
+
+    def close(self) -> None:
+        if self._decoders is not None:
+            self._decoders.close()
+        self._threads.shutdown()
+        if self._decoders is not None:
+            self._decoders.scratch.remove()
+
+    def _load(self, portion: Portion) -> Loaded:
+        if isinstance(portion, StoredRows):
+            return self._read(portion)
+        if isinstance(portion, Files) or (self._framing and not isinstance(portion, Tensors)):
+            return self._decode(portion)
+        return Loaded(portion.values)
+
+    def _read(self, stored: StoredRows) -> Loaded:
+        began = time.perf_counter()
+        pixels = read_chunks(stored.array, stored.first_chunk, stored.checksums)
+        seconds = (time.perf_counter() - began) / PORTIONS_AHEAD
+        loaded = self._load(Pixels(pixels[stored.rows.start : stored.rows.stop]))
+        return Loaded(loaded.values, stored.errors, seconds + loaded.seconds)
+
+    def _decode(self, images: Files | Pixels) -> Loaded:
+        """Every decoder writes a chunk of one temporary shard."""
+        decoders, framing = self._decoders, self._framing
+        assert decoders is not None
+        assert framing is not None
+        rows = min(len(images), max(SMALLEST_CHUNK, -(-len(images) // decoders.count)))
+        starts = range(0, len(images), rows)
+        shard = decoders.scratch / f"{next(self._numbers)}.zarr"
+        try:
+            create_pixels(shard, (len(images), *framing.shape), rows, kept=False)
+            futures = [decoders.submit(Chunk(images[at : at + rows], shard, at)) for at in starts]
+            chunks = [future.result() for future in futures]
+            pixels = read_chunks(shard, 0, [chunk.checksum for chunk in chunks])
+        except DamagedDataError as error:
+            raise RunError(f"Its temporary shard {shard} was deleted or changed.") from error
+        shard.remove()
+        errors = {
+            start + position: reason
+            for start, chunk in zip(starts, chunks, strict=True)
+            for position, reason in chunk.errors.items()
+        }
+        if errors and self._witnesses and not any(file.exists() for file in self._witnesses):
+            raise RunError(f"it can no longer see {self._witnesses[0].parent}.")
+        return Loaded(pixels, errors, sum(chunk.seconds for chunk in chunks) / decoders.count)

@@ -1,0 +1,127 @@
+"""One image file or array in, one framed rectangle of bytes out."""
+
+import warnings
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from gatewright.storage.images.framing import MODES, Framing, Size
+
+Bytes = NDArray[np.uint8]
+
+# Pillow knows more, but some of those start other programs, and none holds photos.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+# Where Pillow stops.
+MAX_PIXELS = 178_956_970
+# A thin strip would grow past this when its shorter side is enlarged.
+MAX_RESIZED_PIXELS = 2**25
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TURNED_SIDEWAYS = (5, 6, 7, 8)
+
+
+class UnusableImageError(Exception):
+    """The message becomes the image's error row."""
+
+
+def decode(file: IO[bytes], framing: Framing) -> Bytes:
+    """The first frame, upright, as (height, width, channels)."""
+    try:
+        picture = Image.open(file, formats=_installed_formats())
+        full_size = _upright_size(picture)
+        if framing.draft:
+            picture.draft(None, _draft_size(picture, full_size, framing))
+        picture.load()
+        # Read after loading, because Pillow turns a TIFF itself and then drops the tag.
+        if (turn := _TO_UPRIGHT.get(_orientation(picture))) is not None:
+            return _framed(_eight_bit(picture).transpose(turn), full_size, framing)
+        return _framed(_eight_bit(picture), full_size, framing)
+    except UnusableImageError:
+        raise
+    except UnidentifiedImageError:
+        raise UnusableImageError("not an image of a supported format") from None
+    except Image.DecompressionBombError:
+        raise UnusableImageError(f"larger than the limit of {MAX_PIXELS:,} pixels") from None
+    except MemoryError:
+        raise UnusableImageError("too large for the worker's memory") from None
+    except Exception as error:  # noqa: BLE001 - each of Pillow's readers fails in its own way
+        raise UnusableImageError(f"truncated or damaged ({error})") from None
+
+
+def reframe(pixels: Bytes, framing: Framing) -> Bytes:
+    """Frame an array of shape (height, width, channels)."""
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    return _framed(picture, (picture.height, picture.width), framing)
+
+
+def size_of(file: Path) -> Size | None:
+    """The upright size from the file's header, or None if it has none."""
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file, formats=_installed_formats()) as picture,
+        ):
+            return _upright_size(picture)
+    except Exception:  # noqa: BLE001 - `decode` says what is wrong with it
+        return None
+
+
+def _installed_formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _orientation(picture: Image.Image) -> int:
+    try:
+        value = picture.getexif().get(ExifTags.Base.Orientation)
+    except SyntaxError:
+        return 1  # Viewers show a picture whose EXIF block is unreadable as it is stored.
+    return value if isinstance(value, int) else 1
+
+
+def _upright_size(picture: Image.Image) -> Size:
+    width, height = picture.size
+    # Pillow already reports a TIFF's size upright.
+    is_sideways = picture.format != "TIFF" and _orientation(picture) in _TURNED_SIDEWAYS
+    return (width, height) if is_sideways else (height, width)
+
+
+def _draft_size(picture: Image.Image, upright: Size, framing: Framing) -> tuple[int, int]:
+    height, width = framing.resized(upright)
+    return (width, height) if upright == (picture.height, picture.width) else (height, width)
+
+
+def _eight_bit(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip a 16-bit grey picture to white."""
+    if picture.mode.startswith("I;16") or (picture.mode, picture.format) == ("I", "PPM"):
+        return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode in ("I", "F"):
+        raise UnusableImageError("its signed or 32-bit values have no set range; save 8 or 16 bits")
+    return picture
+
+
+def _framed(picture: Image.Image, full_size: Size, framing: Framing) -> Bytes:
+    if picture.mode != MODES[framing.channels]:
+        picture = picture.convert(MODES[framing.channels])
+    resample = Image.Resampling[framing.interpolation.upper()]
+    height, width = framing.resized(full_size)
+    top, left = framing.corner((height, width))
+    crop_height, crop_width = framing.crop
+    bottom, right = top + crop_height, left + crop_width
+    if height * width <= MAX_RESIZED_PIXELS:
+        picture = picture.resize((width, height), resample).crop((left, top, right, bottom))
+    else:
+        across, down = picture.width / width, picture.height / height
+        box = (left * across, top * down, right * across, bottom * down)
+        picture = picture.resize((crop_width, crop_height), resample, box)
+    return np.asarray(picture).reshape(framing.shape)

@@ -1,0 +1,89 @@
+"""A run of consecutive images, in the form in which it travels to whoever reads it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.locations import Location
+
+Errors = dict[int, str]
+"""Why an image is unusable, by its position."""
+
+
+@dataclass(frozen=True)
+class Files:
+    root: Location
+    names: list[str]
+    """Relative to `root`, or else absolute paths or URLs."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, part: slice) -> Self:
+        return replace(self, names=self.names[part])
+
+    def location(self, position: int) -> Location:
+        name = self.names[position]
+        return Location(name) if "://" in name or Path(name).is_absolute() else self.root / name
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Pictures of shape (images, height, width, channels) that are decoded but not yet framed."""
+
+    values: NDArray[np.uint8]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, part: slice) -> Self:
+        return replace(self, values=self.values[part])
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A network's input, which is fed to it as it is."""
+
+    values: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Some rows of the chunks from `first_chunk` on in a stored image set."""
+
+    array: Location
+    first_chunk: int
+    checksums: list[int]
+    rows: range
+    errors: Errors
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+Portion = Files | Pixels | Tensors | StoredRows
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A decoder's task: frame `images`, and write them from row `start` of `array`."""
+
+    images: Files | Pixels
+    array: Location | None
+    """None only tries them."""
+    start: int = 0
+    refused: Errors | None = None
+    """Images that are not to be opened."""
+
+
+@dataclass(frozen=True)
+class WrittenChunk:
+    checksum: int
+    errors: Errors
+    seconds: float

@@ -1,0 +1,187 @@
+"""A decoded image set that is kept for reuse: a zarr group with the array `pixels`."""
+
+import json
+import math
+import os
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.images.decoders import Decoders
+from gatewright.storage.images.framing import Framing, size_text
+from gatewright.storage.images.image_set import FileSet, ImageSet, Reader, digest, readable
+from gatewright.storage.images.portions import Chunk, Errors, StoredRows, WrittenChunk
+from gatewright.storage.images.records import Record, read_record
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import check_output_folder, writing_folder
+
+MANIFEST = "gatewright-images.json"
+INDEX = "index.json"
+PIXELS = "pixels"
+KIND = "image set"
+TARGET_SHARD_BYTES = 4 << 20
+MOST_SHARD_ROWS = 1024
+MAX_SHARD_BYTES = 1 << 30
+REMEDY = "Run `gatewright shard` again"
+
+
+class Manifest(Record):
+    images: int
+    framing: Framing
+    unchanged: bool
+    """Whether the pictures have the size of their files, and so suit any model."""
+    shard_rows: int
+    checksums: list[int]
+    index_checksum: int
+
+
+class StoredSet(ImageSet):
+    def __init__(self, folder: Location) -> None:
+        if not (folder / MANIFEST).exists():
+            raise DamagedDataError(f"{folder} is unfinished: it has no {MANIFEST}. {REMEDY}.")
+        self.manifest = read_record(Manifest, folder / MANIFEST, REMEDY)
+        content = (folder / INDEX).read_bytes()
+        if zlib.crc32(content) != self.manifest.index_checksum:
+            raise DamagedDataError(f"{folder / INDEX} is damaged. {REMEDY}.")
+        index = json.loads(content)
+        super().__init__(folder, len(index["names"]), index["names"])
+        if len(self.manifest.checksums) != -(-self.count // max(1, self.manifest.shard_rows)):
+            raise DamagedDataError(f"{folder / MANIFEST} is damaged. {REMEDY}.")
+        self.labels: list[str | None] | None = index["labels"]
+        """From a label file. Class folders show in the names."""
+        self.errors: Errors = {int(row): reason for row, reason in index["errors"].items()}
+        self.row_bytes = math.prod(self.manifest.framing.shape)
+        self._folder = folder
+
+    def witnesses(self) -> list[Location]:
+        return [self._folder / MANIFEST]
+
+    def reader(self, start: int) -> Reader:
+        size = self.manifest.shard_rows
+
+        def take(count: int) -> StoredRows:
+            nonlocal start
+            rows = range(start, start + count)
+            start = rows.stop
+            first, skipped = divmod(rows.start, size)
+            checksums = self.manifest.checksums[first : -(-rows.stop // size)]
+            errors = {row - rows.start: self.errors[row] for row in rows if row in self.errors}
+            wanted = range(skipped, skipped + count)
+            return StoredRows(self._folder / PIXELS, first, checksums, wanted, errors)
+
+        return take
+
+    def fingerprint(self) -> str:
+        return digest([self.manifest.index_checksum, *self.manifest.checksums])
+
+
+def is_image_set(location: str | os.PathLike[str] | Location) -> bool:
+    """Whether this names a stored image set, if only an unfinished one."""
+    folder = Location(location)
+    return (folder / MANIFEST).exists() or (folder / PIXELS / "zarr.json").exists()
+
+
+def describe_image_set(location: str | os.PathLike[str] | Location) -> dict[str, Any]:
+    """JSON values."""
+    stored = StoredSet(Location(location))
+    manifest = stored.manifest
+    return {
+        "kind": KIND,
+        "format_version": manifest.format_version,
+        "images": stored.count,
+        "failed": len(stored.errors),
+        "shape": list(manifest.framing.shape),
+        "framing": "unchanged" if manifest.unchanged else str(manifest.framing),
+        "shards": len(manifest.checksums),
+        "shard_rows": manifest.shard_rows,
+        "labelled": sum(label is not None for label in stored.labels or ()),
+        "first_failures": [
+            f"{stored.paths(row, row + 1)[0]}: {readable(reason)}"
+            for row, reason in sorted(stored.errors.items())[:5]
+        ],
+    }
+
+
+def check_image_set_output(target: Location, overwrite: bool, sources: Sequence[Location]) -> None:
+    check_output_folder(target, manifest=MANIFEST, kind=KIND, overwrite=overwrite, sources=sources)
+
+
+def write_image_set(
+    images: FileSet,
+    target: Location,
+    framing: Framing,
+    *,
+    unchanged: bool = False,
+    labels: Sequence[str | None] | None = None,
+    shard_rows: int | None = None,
+    cores: int,
+    overwrite: bool = False,
+    progress: Callable[[int, int | None], None] | None = None,
+) -> StoredSet:
+    """An unusable image keeps its row, which is black, and its reason."""
+    import zarr
+    from zarr.errors import ZarrUserWarning
+
+    from gatewright.storage.images.pixel_shards import create_pixels
+
+    rows = _shard_rows(framing, images.count, shard_rows)
+    checksums: list[int] = []
+    errors: Errors = {}
+    with (
+        writing_folder(
+            target, manifest=MANIFEST, kind=KIND, overwrite=overwrite, sources=[images.files.root]
+        ) as folder,
+        Decoders(framing, cores, images.count) as decoders,
+    ):
+        zarr.create_group(folder.zarr_store(), zarr_format=3)
+        create_pixels(folder / PIXELS, (images.count, *framing.shape), rows, kept=True)
+        for chunk in _written(decoders, images, folder / PIXELS, rows):
+            start = len(checksums) * rows
+            errors.update({start + position: why for position, why in chunk.errors.items()})
+            checksums.append(chunk.checksum)
+            if progress is not None:
+                progress(min(start + rows, images.count), images.count)
+        # With the array listed in the group, zarr's readers do not warn about the other files.
+        with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):
+            zarr.consolidate_metadata(folder.zarr_store())
+        index = json.dumps({"names": images.names, "labels": labels, "errors": errors}).encode()
+        (folder / INDEX).write_bytes(index)
+        manifest = Manifest(
+            images=images.count,
+            framing=framing,
+            unchanged=unchanged,
+            shard_rows=rows,
+            checksums=checksums,
+            index_checksum=zlib.crc32(index),
+        )
+        (folder / MANIFEST).write_bytes(manifest.to_bytes())
+    return StoredSet(target)
+
+
+def _shard_rows(framing: Framing, count: int, requested: int | None) -> int:
+    image_bytes = math.prod(framing.shape)
+    if requested is None:
+        return max(1, min(count, MOST_SHARD_ROWS, TARGET_SHARD_BYTES // image_bytes))
+    most = max(1, MAX_SHARD_BYTES // image_bytes)
+    if not 1 <= min(requested, count) <= most:
+        raise InputError(
+            f"--shard-rows {requested} is past the limit of 1 GiB a shard for images of "
+            f"{size_text(framing.crop)}. Give 1 to {most:,}, or leave it out."
+        )
+    return min(requested, count)
+
+
+def _written(
+    decoders: Decoders, images: FileSet, array: Location, rows: int
+) -> Iterator[WrittenChunk]:
+    running: deque[Future[WrittenChunk]] = deque()
+    for start in range(0, images.count, rows):
+        running.append(decoders.submit(Chunk(images.files[start : start + rows], array, start)))
+        if len(running) > 4 * decoders.count:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
