@@ -89,6 +89,9 @@ def grouped_convolutions():
     net.convolve("x", 21, window(1), groups=3)
     net.convolve("x", 48, window(2, 3), groups=24)
     net.convolve("x", 24, window(3, pad=1), groups=24, activation=RELU, residual="x")
+    whole = net.convolve("x", 16, window(1, pad=(0, 6, 0, 5)))
+    net.convolve(whole, 16, window(3, pad=1), groups=16, activation=RELU, residual=whole)
+    net.convolve(whole, 16, window(5, 2, 2), groups=16)
     odd = net.convolve("x", 19, window(1))
     net.convolve(odd, 19, window((3, 2), (2, 1), (2, 0, 1, 3), 2), groups=19)
     return net

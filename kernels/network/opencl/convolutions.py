@@ -5,6 +5,7 @@ run gives the same bits with any amount of memory.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,13 +33,17 @@ WINOGRAD_TILE = 4
 WINOGRAD_LEAST_CHANNELS = 32
 # Floats between the matrices of two points, which would otherwise compete for the same cache sets.
 POINT_GAP = 32
+# Divides the usual widths of feature maps, from 7 to 224.
+DEPTHWISE_STRIP = 7
+# The widths and strides that are worth a program of their own.
+USUAL_DEPTHWISE_WINDOWS = ((1, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
 NARROWEST_GROUP = {"cpu": 16, "gpu": 32}
 
 
 def convolution_launches(
     layer: Convolution, input_shape: Shape, target: Target, batch_size: int
 ) -> Iterator[Launch]:
-    if layer.groups == input_shape[0] == layer.shape[0] > 1:
+    if _is_depthwise(layer):
         yield _depthwise(layer, input_shape, target)
     elif uses_winograd(layer, target):
         yield from _winograd(layer, input_shape, target, batch_size)
@@ -68,8 +73,7 @@ def convolution_weight_bytes(layer: Convolution, target: Target) -> int:
     """What the device holds for the layer, but for padding."""
     if uses_winograd(layer, target):
         return layer.weights.nbytes * WINOGRAD_POINTS // 9
-    is_depthwise = layer.weights.shape[:2] == (layer.groups, 1)
-    return layer.weights.nbytes * (1 if is_depthwise else _groups_to_merge(layer, target))
+    return layer.weights.nbytes * (1 if _is_depthwise(layer) else _groups_to_merge(layer, target))
 
 
 def _direct_product(layer: Convolution, input_shape: Shape, target: Target) -> Product:
@@ -91,10 +95,22 @@ def _groups_to_merge(layer: Convolution, target: Target) -> int:
     return max(count for count in range(1, max(1, most) + 1) if layer.groups % count == 0)
 
 
+def _is_depthwise(layer: Convolution) -> bool:
+    return layer.groups > 1 and layer.weights.shape[:2] == (layer.groups, 1)
+
+
 def _depthwise(layer: Convolution, input_shape: Shape, target: Target) -> Launch:
-    rows = Rows.of_pixels(target, layer.shape)
+    window, (channels, height, width) = layer.window, layer.shape
+    strips = (channels, height, ceil_div(width, DEPTHWISE_STRIP))
+    by_strips = replace(window, strides=(window.strides[0], window.strides[1] * DEPTHWISE_STRIP))
+    across = (window.size[1], window.strides[1])
+    is_usual = across in USUAL_DEPTHWISE_WINDOWS and window.dilations[1] == 1
+    size, stride = across if is_usual and channels % lanes(target) == 0 else (0, 0)
+    constants = {"STRIP": DEPTHWISE_STRIP, "SIZE_X": size, "STRIDE_X": stride}
+    program = activating_program(target, layer.activation, "depthwise.cl", **constants)
+    rows = Rows.of_pixels(target, strips)
     return rows.launch(
-        activating_program(target, layer.activation, "depthwise.cl"),
+        program,
         "depthwise",
         Tensor(layer.inputs[0]),
         layer.weights[:, 0].transpose(1, 2, 0),
@@ -102,7 +118,8 @@ def _depthwise(layer: Convolution, input_shape: Shape, target: Target) -> Launch
         Tensor(layer.inputs[-1]),
         Tensor(layer.output),
         rows.argument,
-        window_argument(layer.window, input_shape, layer.shape),
+        window_argument(by_strips, input_shape, strips),
+        by_value(width),
         by_value(len(layer.inputs) > 1),
         activation_argument(layer.activation),
     )

@@ -1,30 +1,84 @@
 // A convolution in which each channel has its own window of weights: [size_y][size_x][channels].
-// A row is one output pixel.
+// A row is a strip of STRIP output pixels side by side, so `window` moves a strip at a time and its
+// output width counts strips.
+//
+// SIZE_X, STRIDE_X  of the layer's own window, where it is undilated and the channels are a
+//                   multiple of LANES; both 0 for the one program that serves every other layer
+
+#if SIZE_X
+
+#define SPAN ((STRIP - 1) * STRIDE_X + SIZE_X)
+
+INLINE floats load_channels(global const float *from, int remaining) { return load_aligned(from); }
+
+// Adds one row of the window to the sums of a strip, whose pixels share their loads.
+INLINE void accumulate(floats sums[STRIP], global const float *line, int left, Window window,
+                       global const float *weights, int channels, int remaining)
+{
+    floats row[SIZE_X];
+    UNROLLED(j, SIZE_X) row[j] = load_aligned(weights + j * channels);
+    UNROLLED(x, SPAN) {
+        floats value = 0.0f;
+        if ((uint)(left + x) < (uint)window.width)
+            value = load_aligned(line + (left + x) * channels);
+        fetch_ahead(line + (left + x + STRIP * STRIDE_X) * channels);
+        UNROLLED(p, STRIP) {
+            const int j = x - p * STRIDE_X;
+            if (j >= 0 && j < SIZE_X)
+                sums[p] += value * row[j];
+        }
+    }
+}
+
+#else
+
+#define load_channels load_some
+
+INLINE void accumulate(floats sums[STRIP], global const float *line, int left, Window window,
+                       global const float *weights, int channels, int remaining)
+{
+    for (int j = 0; j < window.size_x; ++j) {
+        const floats weight = load_some(weights + j * channels, remaining);
+        UNROLLED(p, STRIP) {
+            const int x = left + p * (window.stride_x / STRIP) + j * window.dilation_x;
+            if ((uint)x < (uint)window.width)
+                sums[p] += weight * load_some(line + x * channels, remaining);
+        }
+    }
+}
+
+#endif
 
 VECTOR_KERNEL void depthwise(int images, READS(input), global const float *restrict weights,
                              global const float *restrict bias, READS(residual), WRITES(output),
-                             Rows rows, Window window, int has_residual, Activation activation)
+                             Rows rows, Window window, int output_width, int has_residual,
+                             Activation activation)
 {
     SEEK(input); SEEK(residual); SEEK(output);
-    const int pixel = own_row(rows), channels = rows.length;
-    if (pixel >= images * rows.per_image)
+    const int strip = own_row(rows), channels = rows.length;
+    if (strip >= images * rows.per_image)
         return;
-    const Corner corner = corner_of(pixel, window);
+    const Corner corner = corner_of(strip, window);
     const Cells cells = cells_inside(corner, window);
+    const int first_x = strip % window.output_width * STRIP;
+    const int first_pixel = strip / window.output_width * output_width + first_x;
 
     FOR_OWN_VECTORS(channel, rows) {
-        const int remaining = channels - channel;
-        floats sum = load_some(bias + channel, remaining);
+        const int remaining = SIZE_X ? LANES : channels - channel;
+        floats sums[STRIP];
+        UNROLLED(p, STRIP) sums[p] = load_channels(bias + channel, remaining);
         for (int i = cells.top; i < cells.bottom; ++i) {
-            for (int j = cells.left; j < cells.right; ++j) {
-                const int from = pixel_under(corner, i, j, window) * channels + channel;
-                const int weight = (i * window.size_x + j) * channels + channel;
-                sum += load_some(input + from, remaining) * load_some(weights + weight, remaining);
-            }
+            const int line = corner.image * window.height + corner.y + i * window.dilation_y;
+            accumulate(sums, input + (line * window.width * channels + channel), corner.x, window,
+                       weights + (i * window.size_x * channels + channel), channels, remaining);
         }
-        const int place = pixel * channels + channel;
-        if (has_residual)
-            sum += load_some(residual + place, remaining);
-        store_some(activate(sum, activation), output + place, remaining);
+        UNROLLED(p, STRIP) {
+            if (first_x + p >= output_width)
+                continue;
+            const int place = (first_pixel + p) * channels + channel;
+            if (has_residual)
+                sums[p] += load_channels(residual + place, remaining);
+            store_some(activate(sums[p], activation), output + place, remaining);
+        }
     }
 }

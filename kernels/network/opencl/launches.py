@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -86,7 +86,12 @@ class Rows:
 def program(target: Target, *files: str, **constants: int | str) -> str:
     """The text of a program: the shared definitions, then `files`."""
     paths = [f"network/opencl/{file}" for file in ("vectors.cl", "windows.cl", *files)]
-    common: Mapping[str, int] = {"LANES": lanes(target), "ON_GPU": target.is_gpu}
+    common = {
+        "LANES": lanes(target),
+        "HALF_LANES": lanes(target) // 2,
+        "ON_GPU": target.is_gpu,
+        "CAN_PREFETCH": target.clang_builtins and not target.is_gpu,
+    }
     return program_text(*paths, constants={**common, **constants})
 
 

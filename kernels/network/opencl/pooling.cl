@@ -1,5 +1,7 @@
 // The largest or the mean value of each window. A row is one output pixel.
 
+#define PIXELS_AHEAD 16
+
 INLINE int mean_divisor(Corner corner, Cells cells, Window window, int count_padding)
 {
     if (!count_padding)
@@ -26,6 +28,7 @@ VECTOR_KERNEL void pool(int images, READS(input), WRITES(output), Rows rows, Win
             for (int j = cells.left; j < cells.right; ++j) {
                 const int from = pixel_under(corner, i, j, window) * channels + channel;
                 const floats value = load_some(input + from, remaining);
+                fetch_ahead(input + from + PIXELS_AHEAD * channels);
                 result = is_mean ? result + value : larger(result, value);
             }
         }

@@ -11,5 +11,6 @@ typedef struct {
     int inputs, outputs;                  // channels of one group
     int input_step, output_step;          // floats from one pixel to the next
     int input_group_step, output_group_step;
+    int is_pointwise;                     // whether output pixel n reads just input pixel n
     int has_residual;
 } Product;

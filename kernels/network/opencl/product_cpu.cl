@@ -2,19 +2,12 @@
 // pixels, a register tile at a time, while the panel stays in its core's cache.
 //
 // TILE_PIXELS x TILE_VECTORS  sums held in registers; TILE_VECTORS + 1 more registers are needed
-// CAN_PREFETCH                whether the compiler has __builtin_prefetch
 
 #define PANEL (TILE_VECTORS * LANES)
 #define FLOATS_PER_LINE 16
+#define PANEL_LINES ((PANEL + FLOATS_PER_LINE - 1) / FLOATS_PER_LINE)
 #define FOR_TILE_PIXELS(p) UNROLLED(p, TILE_PIXELS)
 #define FOR_TILE_VECTORS(v) UNROLLED(v, TILE_VECTORS)
-
-INLINE void prefetch_to_second_cache(global const float *address)
-{
-#if CAN_PREFETCH
-    __builtin_prefetch((const void *)(size_t)address, 0, 2);
-#endif
-}
 
 // Adds `count` terms to every sum, and asks for one cache line of `upcoming` with each.
 INLINE void accumulate(floats sums[TILE_PIXELS][TILE_VECTORS],
@@ -24,7 +17,7 @@ INLINE void accumulate(floats sums[TILE_PIXELS][TILE_VECTORS],
     for (long k = 0; k < count; ++k) {
         floats row[TILE_VECTORS];
         FOR_TILE_VECTORS(v) row[v] = load_aligned(weights + k * PANEL + v * LANES);
-        prefetch_to_second_cache(upcoming + k * FLOATS_PER_LINE);
+        fetch_ahead(upcoming + k * FLOATS_PER_LINE);
         FOR_TILE_PIXELS(p) {
             const floats value = patches[p][k];
             FOR_TILE_VECTORS(v) sums[p][v] += value * row[v];
@@ -46,7 +39,78 @@ INLINE Corner next_corner(Corner corner, Window window)
     return corner;
 }
 
+// The sums for a tile of pixels whose windows are single cells, side by side in the input.
+INLINE void multiply_pixels(floats sums[TILE_PIXELS][TILE_VECTORS], global const float *input,
+                            int tile_pixels, global const float *weights, Product product,
+                            global const float *upcoming)
+{
+    global const float *patches[TILE_PIXELS];
+    FOR_TILE_PIXELS(p) patches[p] = input + min(p, tile_pixels - 1) * product.input_step;
+    accumulate(sums, patches, weights, product.inputs, upcoming);
+}
+
+// The sums for any tile. `corner` is that of its first pixel, and moves on to the next tile's.
 // `zeros` stands in for the padding, and is as long as a row of the window.
+INLINE void multiply_windows(floats sums[TILE_PIXELS][TILE_VECTORS], global const float *input,
+                             int tile_pixels, global const float *weights, Product product,
+                             global const float *upcoming, Corner *corner, Window window,
+                             global const float *zeros)
+{
+    const int span_x = (window.size_x - 1) * window.dilation_x + 1;
+    bool cells_adjoin = window.dilation_x == 1 && product.inputs == product.input_step;
+    Corner corners[TILE_PIXELS];
+    FOR_TILE_PIXELS(p) {
+        corners[p] = p == 0 || p < tile_pixels ? *corner : corners[0];
+        cells_adjoin &= corners[p].x >= 0 && corners[p].x + span_x <= window.width;
+        *corner = next_corner(*corner, window);
+    }
+    // Taking a whole row of the window at once is what makes a three-channel stem fast.
+    const int cells = cells_adjoin ? window.size_x : 1, terms = cells * product.inputs;
+
+    for (int i = 0; i < window.size_y; ++i) {
+        for (int j = 0; j < window.size_x; j += cells) {
+            global const float *patches[TILE_PIXELS];
+            FOR_TILE_PIXELS(p) {
+                const int y = corners[p].y + i * window.dilation_y;
+                const int x = corners[p].x + j * window.dilation_x;
+                const long pixel = (corners[p].image * window.height + y) * window.width + x;
+                patches[p] = is_inside(y, x, window) ? input + pixel * product.input_step : zeros;
+            }
+            accumulate(sums, patches, weights, terms, upcoming);
+            weights += terms * PANEL;
+            upcoming += terms * FLOATS_PER_LINE;
+        }
+    }
+}
+
+// Adds the residual, activates and stores.
+INLINE void finish(floats sums[TILE_PIXELS][TILE_VECTORS], int tile_pixels, int channels,
+                   global const float *residual, global float *output, Product product,
+                   Activation activation)
+{
+    const long step = product.output_step;
+    if (ACTIVATION == CLIP && tile_pixels == TILE_PIXELS && channels == PANEL) {
+        if (product.has_residual)
+            FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v)
+                sums[p][v] += vload_lanes(v, residual + p * step);
+        FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v)
+            vstore_lanes(activate(sums[p][v], activation), v, output + p * step);
+        return;
+    }
+    // Only a copy is indexed at run time, or the sums themselves would live in memory.
+    floats copy[TILE_PIXELS][TILE_VECTORS];
+    FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) copy[p][v] = sums[p][v];
+    ROLLED(p, tile_pixels) {
+        ROLLED(v, (channels + LANES - 1) / LANES) {
+            const int at = v * LANES;
+            floats value = copy[p][v];
+            if (product.has_residual)
+                value += load_some(residual + p * step + at, channels - at);
+            store_some(activate(value, activation), output + p * step + at, channels - at);
+        }
+    }
+}
+
 VECTOR_KERNEL void product(int images, READS(input), global const float *restrict weights,
                            global const float *restrict bias, READS(residual), WRITES(output),
                            Window window, Product product, Activation activation,
@@ -65,66 +129,35 @@ VECTOR_KERNEL void product(int images, READS(input), global const float *restric
     input += group * product.input_group_step;
     weights += (group * product.panels + panel) * panel_floats;
     bias += (group * product.panels + panel) * PANEL;
-
-    const int span_x = (window.size_x - 1) * window.dilation_x + 1;
-    const bool cells_adjoin = window.dilation_x == 1 && product.inputs == product.input_step;
     Corner corner = corner_of(first_tile * TILE_PIXELS, window);
 
     for (int tile = first_tile; tile < end_tile; ++tile) {
-        const int first_pixel = tile * TILE_PIXELS;
-        const int tile_pixels = min(TILE_PIXELS, pixels - first_pixel);
+        const long first_pixel = tile * TILE_PIXELS;
+        const int tile_pixels = min(TILE_PIXELS, pixels - tile * TILE_PIXELS);
+        const long place = first_pixel * product.output_step + first_channel;
 
-        // A last tile that is not full repeats its last pixel.
-        Corner corners[TILE_PIXELS];
-        bool clear_of_sides = true;
-        FOR_TILE_PIXELS(p) {
-            corners[p] = corner;
-            clear_of_sides &= corner.x >= 0 && corner.x + span_x <= window.width;
-            if (first_pixel + p + 1 < pixels)
-                corner = next_corner(corner, window);
+        // What the tile will add and overwrite arrives while it multiplies.
+        FOR_TILE_PIXELS(p) UNROLLED(line, PANEL_LINES) {
+            const long at = place + p * product.output_step + line * FLOATS_PER_LINE;
+            fetch_ahead(output + at);
+            if (product.has_residual)
+                fetch_ahead(residual + at);
         }
-        // Taking a whole row of the window at once is what makes a three-channel stem fast.
-        const int cells = cells_adjoin && clear_of_sides ? window.size_x : 1;
-        const int terms = cells * product.inputs;
-
-        // The block's first tiles fetch the next panel from memory, a share each.
+        // The block's last tiles fetch the next panel, a share each, and the others fetch pixels.
+        const int share = end_tile - 1 - tile;
         global const float *upcoming =
-            weights + panel_floats +
-            min(tile - first_tile, PANEL / FLOATS_PER_LINE - 1) * product.depth * FLOATS_PER_LINE;
+            weights + panel_floats + min(share, PANEL_LINES - 1) * product.depth * FLOATS_PER_LINE;
+        if (product.is_pointwise && share >= PANEL_LINES)
+            upcoming = input + (first_pixel + TILE_PIXELS) * product.input_step;
 
         floats sums[TILE_PIXELS][TILE_VECTORS];
-        FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) sums[p][v] = 0.0f;
-        long k = 0;
-        for (int i = 0; i < window.size_y; ++i) {
-            for (int j = 0; j < window.size_x; j += cells, k += terms) {
-                global const float *patches[TILE_PIXELS];
-                FOR_TILE_PIXELS(p) {
-                    const int y = corners[p].y + i * window.dilation_y;
-                    const int x = corners[p].x + j * window.dilation_x;
-                    const long pixel = (corners[p].image * window.height + y) * window.width + x;
-                    patches[p] =
-                        is_inside(y, x, window) ? input + pixel * product.input_step : zeros;
-                }
-                accumulate(sums, patches, weights + k * PANEL, terms,
-                           upcoming + k * FLOATS_PER_LINE);
-            }
-        }
-
-        // Only a copy is indexed at run time, or the sums themselves would live in memory.
-        floats finished[TILE_PIXELS][TILE_VECTORS];
-        FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v)
-            finished[p][v] = sums[p][v] + load_aligned(bias + v * LANES);
-        for (int p = 0; p < tile_pixels; ++p) {
-            const long row = (long)(first_pixel + p) * product.output_step + first_channel;
-            FOR_TILE_VECTORS(v) {
-                const int at = v * LANES;
-                if (at >= channels)
-                    break;
-                floats value = finished[p][v];
-                if (product.has_residual)
-                    value += load_some(residual + row + at, channels - at);
-                store_some(activate(value, activation), output + row + at, channels - at);
-            }
-        }
+        FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) sums[p][v] = load_aligned(bias + v * LANES);
+        if (product.is_pointwise)
+            multiply_pixels(sums, input + first_pixel * product.input_step, tile_pixels, weights,
+                            product, upcoming);
+        else
+            multiply_windows(sums, input, tile_pixels, weights, product, upcoming, &corner, window,
+                             zeros);
+        finish(sums, tile_pixels, channels, residual + place, output + place, product, activation);
     }
 }

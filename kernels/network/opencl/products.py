@@ -70,7 +70,6 @@ def _on_cpu(product: Product, target: Target) -> Launch:
         "product_cpu.cl",
         TILE_PIXELS=tile.pixels,
         TILE_VECTORS=tile.vectors,
-        CAN_PREFETCH=target.clang_builtins,
     )
     zeros = np.zeros(product.window.size[1] * product.inputs, np.float32)
     panels, per_image = weights.shape[1], product.pixels_per_image
@@ -126,7 +125,7 @@ def _arguments(product: Product, weights: Floats) -> tuple[Argument, ...]:
         source.values if product.residual is None else product.residual,
         result.values,
         window_argument(product.window, source.shape, result.shape),
-        by_value(*sizes, *steps, product.residual is not None),
+        by_value(*sizes, *steps, product.window == ONE_PIXEL, product.residual is not None),
         activation_argument(product.activation),
     )
 

@@ -1,7 +1,8 @@
 // Vectors of channels, which every network kernel works on.
 //
-// LANES   floats in a vector: 4, 8 or 16
-// ON_GPU  1 where a vector must be aligned to be moved by one instruction
+// LANES, HALF_LANES  floats in a vector (4, 8 or 16), and half that
+// ON_GPU             1 where a vector must be aligned to be moved by one instruction
+// CAN_PREFETCH       1 where the compiler has __builtin_prefetch
 
 #pragma OPENCL FP_CONTRACT ON
 
@@ -9,10 +10,15 @@
 #define JOIN(left, right) JOIN_EXPANDED(left, right)
 #define vload_lanes JOIN(vload, LANES)
 #define vstore_lanes JOIN(vstore, LANES)
+#define vload_half_lanes JOIN(vload, HALF_LANES)
+#define vstore_half_lanes JOIN(vstore, HALF_LANES)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+// For rare paths, where unrolling would only slow the compiler down.
+#define ROLLED(index, count) _Pragma("unroll 1") for (int index = 0; index < (count); ++index)
 
 typedef JOIN(float, LANES) floats;
+typedef JOIN(float, HALF_LANES) half_floats;
 
 // On a CPU a work-item is a task for one core, and is vectorised as written.
 #if ON_GPU
@@ -43,8 +49,10 @@ INLINE floats load_some(global const float *from, int count)
 #else
     if (count >= LANES)
         return vload_lanes(0, from);
+    if (count == LANES / 2)
+        return (floats)(vload_half_lanes(0, from), (half_floats)0.0f);
     float lanes[LANES] = {0.0f};
-    for (int lane = 0; lane < count; ++lane)
+    ROLLED(lane, count)
         lanes[lane] = from[lane];
     return vload_lanes(0, lanes);
 #endif
@@ -66,10 +74,22 @@ INLINE void store_some(floats value, global float *to, int count)
         vstore_lanes(value, 0, to);
         return;
     }
+    if (count == LANES / 2) {
+        vstore_half_lanes(value.lo, 0, to);
+        return;
+    }
     float lanes[LANES];
     vstore_lanes(value, 0, lanes);
-    for (int lane = 0; lane < count; ++lane)
+    ROLLED(lane, count)
         to[lane] = lanes[lane];
+#endif
+}
+
+// Asks for a cache line, which need not exist, to be brought to a CPU core's second cache.
+INLINE void fetch_ahead(global const float *address)
+{
+#if CAN_PREFETCH
+    __builtin_prefetch((const void *)(size_t)address, 0, 2);
 #endif
 }
 

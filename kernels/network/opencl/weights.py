@@ -39,7 +39,8 @@ def winograd_matrices(weights: Floats) -> Floats:
     outputs, inputs, _, _ = weights.shape
     cells = np.ascontiguousarray(weights.reshape(outputs, inputs, 9).T).reshape(9, -1)
     both_axes = np.kron(WINOGRAD_POINTS, WINOGRAD_POINTS).astype(np.float32)
-    return np.matmul(both_axes, cells).reshape(36, inputs, outputs)
+    points: Floats = both_axes @ cells
+    return points.reshape(36, inputs, outputs)
 
 
 def in_panels(matrices: Floats, width: int, depth_multiple: int = 1) -> Floats:

@@ -47,6 +47,8 @@ VECTOR_KERNEL void spread_tiles(int images, READS(input), WRITES(output), Rows r
             UNROLLED(j, 6) {
                 const int pixel = start + i * window.width + j;
                 cells[i][j] = 0.0f;
+                if (i >= 2 && j >= 2)  // For the next tile: the cells that no earlier one reads.
+                    fetch_ahead(input + ((pixel + 4) * rows.length + channel));
                 if (is_inside(corner.y + i, corner.x + j, window))
                     cells[i][j] = load_aligned(input + (pixel * rows.length + channel));
             }
@@ -57,7 +59,11 @@ VECTOR_KERNEL void spread_tiles(int images, READS(input), WRITES(output), Rows r
             floats column[6];
             UNROLLED(i, 6) column[i] = cells[i][j];
             spread(column);
-            UNROLLED(i, 6) store_aligned(column[i], to + (6 * i + j) * (long)point_step);
+            UNROLLED(i, 6) {
+                global float *point = to + (6 * i + j) * (long)point_step;
+                store_aligned(column[i], point);
+                fetch_ahead(point + rows.length);
+            }
         }
     }
 }
