@@ -1,5 +1,6 @@
 """One image file or array in, one framed rectangle of bytes out."""
 
+import struct
 import warnings
 from pathlib import Path
 from typing import IO
@@ -38,14 +39,12 @@ def decode(file: IO[bytes], framing: Framing) -> Bytes:
     """The first frame, upright, as (height, width, channels)."""
     try:
         picture = Image.open(file, formats=_installed_formats())
-        full_size = _upright_size(picture)
-        if framing.draft:
-            picture.draft(None, _draft_size(picture, full_size, framing))
+        full_size = _draft(picture, framing) if framing.draft else None
         picture.load()
         # Read after loading, because Pillow turns a TIFF itself and then drops the tag.
-        if (turn := _TO_UPRIGHT.get(_orientation(picture))) is not None:
-            return _framed(_eight_bit(picture).transpose(turn), full_size, framing)
-        return _framed(_eight_bit(picture), full_size, framing)
+        turn = _TO_UPRIGHT.get(_orientation(picture))
+        upright = _eight_bit(picture) if turn is None else _eight_bit(picture).transpose(turn)
+        return _framed(upright, full_size or (upright.height, upright.width), framing)
     except UnusableImageError:
         raise
     except UnidentifiedImageError:
@@ -84,7 +83,7 @@ def _installed_formats() -> list[str]:
 def _orientation(picture: Image.Image) -> int:
     try:
         value = picture.getexif().get(ExifTags.Base.Orientation)
-    except SyntaxError:
+    except (SyntaxError, ValueError, struct.error):
         return 1  # Viewers show a picture whose EXIF block is unreadable as it is stored.
     return value if isinstance(value, int) else 1
 
@@ -92,13 +91,20 @@ def _orientation(picture: Image.Image) -> int:
 def _upright_size(picture: Image.Image) -> Size:
     width, height = picture.size
     # Pillow already reports a TIFF's size upright.
-    is_sideways = picture.format != "TIFF" and _orientation(picture) in _TURNED_SIDEWAYS
-    return (width, height) if is_sideways else (height, width)
+    if width == height or picture.format == "TIFF":
+        return height, width
+    return (width, height) if _orientation(picture) in _TURNED_SIDEWAYS else (height, width)
 
 
-def _draft_size(picture: Image.Image, upright: Size, framing: Framing) -> tuple[int, int]:
+def _draft(picture: Image.Image, framing: Framing) -> Size | None:
+    """Have a JPEG reduced as far as the framing allows. Returns its full upright size."""
+    if picture.format not in ("JPEG", "MPO"):
+        return None
+    upright = _upright_size(picture)
     height, width = framing.resized(upright)
-    return (width, height) if upright == (picture.height, picture.width) else (height, width)
+    is_sideways = upright != (picture.height, picture.width)
+    picture.draft(None, (height, width) if is_sideways else (width, height))
+    return upright
 
 
 def _eight_bit(picture: Image.Image) -> Image.Image:

@@ -44,9 +44,9 @@ class StoredSet(ImageSet):
         if not (folder / MANIFEST).exists():
             raise DamagedDataError(f"{folder} is unfinished: it has no {MANIFEST}. {REMEDY}.")
         self.manifest = read_record(Manifest, folder / MANIFEST, REMEDY)
-        content = (folder / INDEX).read_bytes()
+        content = (folder / INDEX).read_bytes() if (folder / INDEX).exists() else b""
         if zlib.crc32(content) != self.manifest.index_checksum:
-            raise DamagedDataError(f"{folder / INDEX} is damaged. {REMEDY}.")
+            raise DamagedDataError(f"{folder / INDEX} is missing or damaged. {REMEDY}.")
         index = json.loads(content)
         super().__init__(folder, len(index["names"]), index["names"])
         if len(self.manifest.checksums) != -(-self.count // max(1, self.manifest.shard_rows)):

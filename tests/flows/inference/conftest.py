@@ -1,0 +1,17 @@
+from types import SimpleNamespace
+
+import pytest
+
+from support.images import TinyModel, write_images
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return TinyModel(tmp_path_factory.mktemp("model") / "tiny.onnx")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Shared between tests, so not to be changed."""
+    folder = tmp_path_factory.mktemp("photos")
+    return SimpleNamespace(folder=folder, pixels=write_images(folder, 40))

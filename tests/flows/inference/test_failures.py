@@ -1,0 +1,95 @@
+"""Real processes that are killed or frozen in the middle of a run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from gatewright.flows.inference import dispatch
+from gatewright.flows.inference.options import InferOptions, PreprocessOptions
+from gatewright.flows.inference.run import run_inference
+from gatewright.flows.options import Compute
+from support.images import Listener, is_gone, read_rows, wait_until
+
+COUNT = 6000
+
+
+@pytest.fixture
+def long_list(photos, tmp_path):
+    """The same files over and over, in an order that shows any row out of place."""
+    order = np.random.default_rng(0).integers(0, len(photos.pixels), COUNT)
+    file = tmp_path / "list.txt"
+    file.write_text("\n".join(str(photos.folder / f"{number:05}.png") for number in order))
+    return file, order
+
+
+def check_rows(out, tiny, photos, order):
+    rows = read_rows(out)
+    assert [int(row["path"][-9:-4]) for row in rows] == order.tolist()
+    best = tiny.logits(photos.pixels / 255).argmax(axis=1)
+    assert [int(row["class_1"]) for row in rows] == best[order].tolist()
+    # Whoever computed it, an image has one answer, to the last digit.
+    assert len({tuple(row.values()) for row in rows}) == len(photos.pixels)
+
+
+def test_workers_that_are_killed_or_frozen_cost_no_row(
+    tiny, photos, long_list, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GATEWRIGHT_TIMEOUT", "4")
+    monkeypatch.setattr(dispatch, "MOST_IMAGES", 100)
+    signals, decoders = [signal.SIGKILL, signal.SIGSTOP], []
+
+    def strike(done):
+        if signals and done > 300:
+            children = [child for child in psutil.Process().children() if not is_gone(child)]
+            workers = [child for child in children if child.children()]
+            for worker in workers[:2]:
+                decoders.extend(worker.children())
+                worker.send_signal(signals.pop())
+
+    out = tmp_path / "out.csv"
+    options = InferOptions(), PreprocessOptions(scale="1/255"), Compute(workers=3)
+    result = run_inference(tiny.path, long_list[0], out, *options, monitor=Listener(strike))
+
+    check_rows(out, tiny, photos, long_list[1])
+    assert sum("is out of the job" in warning for warning in result.warnings) == 2
+    assert sum(share.rows for share in result.workers) == COUNT
+    assert decoders
+    wait_until(lambda: all(map(is_gone, decoders)), 10)
+
+
+def test_a_killed_driver_leaves_nothing_running_and_resumes(tiny, photos, long_list, tmp_path):
+    out, scratch = tmp_path / "out.csv", tmp_path / "scratch"
+    scratch.mkdir()
+    command = [sys.executable, "-m", "gatewright.flows.cli", "infer", tiny.path, long_list[0]]
+    command += ["--out", out, "--scale", "1/255", "--no-track", "--json"]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+
+    with subprocess.Popen(command, env=environment) as driver:
+        wait_until(lambda: list(tmp_path.glob(".out.csv*/*.npz")))
+        driver.send_signal(signal.SIGSTOP)
+        helpers = psutil.Process(driver.pid).children(recursive=True)
+        try:
+            rival = subprocess.run([*command, "--resume"], capture_output=True, text=True)
+        finally:
+            driver.kill()
+    assert rival.returncode == 2
+    assert f"being written by process {driver.pid}" in rival.stderr
+    assert len(helpers) >= 2
+    wait_until(lambda: all(map(is_gone, helpers)), 10)
+    assert list(scratch.glob("gatewright-shards-*")) == []
+    assert not out.exists()
+
+    resumed = subprocess.run([*command, "--resume"], capture_output=True, text=True, check=True)
+    result = json.loads(resumed.stdout)
+    assert (result["images"], result["failed"]) == (COUNT, 0)
+    assert 0 < result["resumed"] < COUNT
+    assert "top1" not in result
+    assert "Preprocessing: resize to 8 x 8 (bilinear), RGB, scale 1/255" in resumed.stderr
+    check_rows(out, tiny, photos, long_list[1])
+    assert list(tmp_path.glob(".out.csv*")) == []

@@ -1,0 +1,142 @@
+"""Decoder processes, temporary shards and stored image sets."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import zarr
+
+from gatewright.storage.errors import DamagedDataError, InputError, RunError
+from gatewright.storage.images.framing import Framing
+from gatewright.storage.images.loader import Loader
+from gatewright.storage.images.sources import open_images
+from gatewright.storage.images.stored import MANIFEST, describe_image_set, write_image_set
+from gatewright.storage.locations import Location
+from support.images import is_gone, noise, wait_until, write_images
+
+FRAMING = Framing((8, 8), (8, 8))
+FIXTURE = Path(__file__).parents[2] / "fixtures" / "images-v1.zarr"
+# Imported by every Python process that has it on its path.
+CRASHING_CODEC = """
+import os, signal, sys
+def crash(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("00002.png"):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(crash)
+"""
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+def load(loader, images, start, count):
+    return loader.load(start, images.reader(start)(count)).result()[1]
+
+
+def decoder_processes():
+    children = psutil.Process().children()
+    return [c for c in children if not is_gone(c) and "decoder_process" in " ".join(c.cmdline())]
+
+
+def test_decoders_keep_each_image_in_its_row_and_leave_nothing(tmp_path, scratch):
+    folder = tmp_path / "photos"
+    pixels = write_images(folder, 130)
+    images = open_images(folder)
+    (folder / "00003.png").write_bytes(b"")
+    (folder / "00070.png").unlink()
+    (folder / "00071.png").unlink()
+    os.mkfifo(folder / "00071.png")
+    loader = Loader(FRAMING, images.witnesses(), cores=2, images=130)
+    try:
+        loaded = load(loader, images, 0, 130)
+        assert loaded.errors == {
+            3: "the file is empty",
+            70: "cannot be read (no such file)",
+            71: "not an ordinary file",
+        }
+        pixels[list(loaded.errors)] = 0
+        assert np.array_equal(loaded.values, pixels)
+        assert list(scratch.glob("*/*")) == []
+
+        first, _ = decoder_processes()
+        first.kill()
+        wait_until(lambda: is_gone(first))
+        assert np.array_equal(load(loader, images, 100, 30).values, pixels[100:])
+
+        folder.rename(tmp_path / "unmounted")
+        with pytest.raises(RunError, match="can no longer see"):
+            load(loader, images, 0, 10)
+    finally:
+        loader.close()
+    assert decoder_processes() == []
+    assert list(scratch.iterdir()) == []
+
+
+def test_only_the_file_that_crashes_a_decoder_gets_an_error(tmp_path, monkeypatch):
+    pixels = write_images(tmp_path / "photos", 4)
+    (tmp_path / "sitecustomize.py").write_text(CRASHING_CODEC)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    loader = Loader(FRAMING, [], cores=1, images=4)
+    try:
+        loaded = load(loader, open_images(tmp_path / "photos"), 0, 4)
+    finally:
+        loader.close()
+    assert list(loaded.errors) == [2]
+    assert "crashes the decoder" in loaded.errors[2]
+    assert np.array_equal(loaded.values[[0, 1, 3]], pixels[[0, 1, 3]])
+
+
+def test_a_stored_set_is_plain_zarr_and_is_read_from_any_row(tmp_path):
+    pixels = write_images(tmp_path / "photos", 11)
+    (tmp_path / "photos" / "00005.png").write_text("text")
+    pixels[5] = 0
+    target = Location(tmp_path / "set.zarr")
+    write_image_set(open_images(tmp_path / "photos"), target, FRAMING, shard_rows=4, cores=1)
+    assert np.array_equal(zarr.open(str(target), mode="r")["pixels"][:], pixels)
+    loaded = load(Loader(None, [], 1, 11), open_images(target), 3, 8)
+    assert np.array_equal(loaded.values, pixels[3:])
+    assert loaded.errors == {2: "not an image of a supported format"}
+
+
+def test_format_version_1_stays_readable():
+    images = open_images(FIXTURE)
+    assert images.names == ["cat/0.png", "cat/1.png", "dog/2.png"]
+    loaded = load(Loader(None, [], 1, 3), images, 0, 3)
+    assert np.array_equal(loaded.values[::2], [noise(0), noise(2)])
+    assert list(loaded.errors) == [1]
+    described = describe_image_set(FIXTURE)
+    assert (described["images"], described["failed"], described["shape"]) == (3, 1, [8, 8, 3])
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, flip_a_bit])
+@pytest.mark.parametrize("name", ["pixels/c/1/0/0/0", "pixels/zarr.json", "index.json", MANIFEST])
+def test_damage_to_a_stored_set_is_noticed(tmp_path, name, damage):
+    copy = shutil.copytree(FIXTURE, tmp_path / "set.zarr")
+    if name.endswith(".json") and damage is flip_a_bit:
+        (copy / name).write_bytes((copy / name).read_bytes()[:-9])
+    else:
+        damage(copy / name)
+    with pytest.raises(DamagedDataError, match="gatewright shard"):
+        load(Loader(None, [], 1, 3), open_images(copy), 0, 3)
+
+
+def test_a_newer_stored_set_is_refused(tmp_path):
+    copy = shutil.copytree(FIXTURE, tmp_path / "set.zarr")
+    (copy / MANIFEST).write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        open_images(copy)
