@@ -51,7 +51,8 @@ class GradientKernels:
             )
         if self.is_inaccel and problem.link == "softmax":
             raise InputError(
-                f"{name} holds InAccel's kernel, which has no softmax. Pass --loss ovr, {OWN_KERNEL}"
+                f"{name} holds InAccel's kernel, which has no softmax. "
+                f"Pass --loss ovr, {OWN_KERNEL}"
             )
         if self.is_inaccel and problem.weighted:
             raise InputError(

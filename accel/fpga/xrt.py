@@ -85,7 +85,8 @@ class XrtUnit:
             yield
         except cl.Error as error:
             raise DeviceError(
-                f"Compute unit {self.layout.name} of {self._card.device} could not {action}: {error}"
+                f"Compute unit {self.layout.name} of {self._card.device} "
+                f"could not {action}: {error}"
             ) from error
 
 

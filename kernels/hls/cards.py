@@ -19,6 +19,10 @@ class Resources(NamedTuple):
     """Of 288 Kb."""
     dsps: int
 
+    @property
+    def memory_bytes(self) -> int:
+        return (36 * self.block_rams + 288 * self.ultra_rams) * 1024 // 8
+
 
 RESOURCE_NAMES = ("LUTs", "block RAMs", "UltraRAMs", "DSP slices")
 

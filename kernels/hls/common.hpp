@@ -59,45 +59,37 @@ struct Array {
 constexpr int WORD_LANES = 16;
 using Word = Array<uint32_t, WORD_LANES>;
 
-template <typename T, int N>
-inline Array<T, N> operator+(const Array<T, N> &left, const Array<T, N> &right) {
-#pragma HLS inline
-    Array<T, N> sum;
-    for (int i = 0; i < N; i++) {
-#pragma HLS unroll
-        sum.at[i] = left.at[i] + right.at[i];
-    }
-    return sum;
-}
-
-template <int N>
-inline Array<float, N> operator*(const Array<float, N> &values, float factor) {
-#pragma HLS inline
-    Array<float, N> product;
-    for (int i = 0; i < N; i++) {
-#pragma HLS unroll
-        product.at[i] = values.at[i] * factor;
-    }
-    return product;
-}
-
-// A balanced tree of adders over N terms. Synthesis never reorders floating-point sums, so a
+// Balanced trees of adders over N terms. Synthesis never reorders floating-point sums, so a
 // plain loop would become a chain.
 template <int N, int FIRST = 0>
 struct Tree {
-    template <typename T>
-    static T sum(const T terms[]) {
+    using Left = Tree<N / 2, FIRST>;
+    using Right = Tree<N - N / 2, FIRST + N / 2>;
+
+    static float sum(const float terms[]) {
 #pragma HLS inline
-        return Tree<N / 2, FIRST>::sum(terms) + Tree<N - N / 2, FIRST + N / 2>::sum(terms);
+        return Left::sum(terms) + Right::sum(terms);
+    }
+
+    // Of terms[k].at[place] x factors[k].
+    template <int M>
+    static float dot(const Array<float, M> terms[], int place, const float factors[]) {
+#pragma HLS inline
+        return Left::dot(terms, place, factors) + Right::dot(terms, place, factors);
     }
 };
 
 template <int FIRST>
 struct Tree<1, FIRST> {
-    template <typename T>
-    static T sum(const T terms[]) {
+    static float sum(const float terms[]) {
 #pragma HLS inline
         return terms[FIRST];
+    }
+
+    template <int M>
+    static float dot(const Array<float, M> terms[], int place, const float factors[]) {
+#pragma HLS inline
+        return terms[FIRST].at[place] * factors[FIRST];
     }
 };
 

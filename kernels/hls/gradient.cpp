@@ -8,6 +8,7 @@
 // Coefficients and sums stay on chip for the whole launch. No loop waits for a floating-point
 // adder: a running sum is either revisited GROUPS or more clocks later, or is an integer.
 // Integer sums also make the result independent of which compute unit gets which tile.
+// The short loops inside a pipelined loop are unrolled by it, into parallel operators.
 
 #include "gradient.hpp"
 
@@ -109,12 +110,11 @@ static void score_tile(Stream<Vector> rows[LANES], const Vector coefficients[MAX
                 }
             }
         }
-        RowLanes products[WIDTH];
-        for (int i = 0; i < WIDTH; i++) {
-            products[i] = column[group][i] * coefficients[entry].at[i];
+        const Vector factors = coefficients[entry];
+        RowLanes sum = entry < outputs ? RowLanes{} : partial[output][group];
+        for (int lane = 0; lane < LANES; lane++) {
+            sum.at[lane] += Tree<WIDTH>::dot(column[group], lane, factors.at);
         }
-        const RowLanes earlier = entry < outputs ? RowLanes{} : partial[output][group];
-        const RowLanes sum = earlier + Tree<WIDTH>::sum(products);
         partial[output][group] = sum;
         scores[output][group] = sum;
         output = next_output(output, group, outputs);
@@ -243,14 +243,10 @@ static void residuals_of_tile(const RowLanes scores[MAX_OUTPUTS][GROUPS], Stream
 // ---- Gradient
 
 // What is out of range here has a non-finite loss too, and is counted there.
-static Fixed to_fixed(const Vector &values) {
+static uint64_t to_fixed(float value) {
 #pragma HLS inline
     constexpr float LIMIT = float(uint64_t(1) << 63);
-    Fixed fixed;
-    for (int i = 0; i < WIDTH; i++) {
-        fixed.at[i] = uint64_t(int64_t(fabsf(values.at[i]) < LIMIT ? values.at[i] : 0.0f));
-    }
-    return fixed;
+    return uint64_t(int64_t(fabsf(value) < LIMIT ? value : 0.0f));
 }
 
 static void accumulate_tile(Stream<Vector> rows[LANES],
@@ -268,16 +264,28 @@ static void accumulate_tile(Stream<Vector> rows[LANES],
 #pragma HLS dependence variable=gradient type=inter false
         const int entry = step / GROUPS;
         const int group = step % GROUPS;
-        Vector products[LANES];
-        for (int lane = 0; lane < LANES; lane++) {
-            if (output == 0) {
+        if (output == 0) {
+            for (int lane = 0; lane < LANES; lane++) {
                 column[group][lane] = rows[lane].read();
             }
-            products[lane] = column[group][lane] * residuals[output][group * LANES + lane];
         }
-        of_tile = of_tile + to_fixed(Tree<LANES>::sum(products));
+        float factors[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            factors[lane] = residuals[output][group * LANES + lane];
+        }
+        Vector of_group;
+        for (int i = 0; i < WIDTH; i++) {
+            of_group.at[i] = Tree<LANES>::dot(column[group], i, factors);
+        }
+        for (int i = 0; i < WIDTH; i++) {
+            of_tile.at[i] += to_fixed(of_group.at[i]);
+        }
         if (group == GROUPS - 1) {  // once for each entry, so no step reads what another wrote
-            gradient[entry] = gradient[entry] + of_tile;
+            Fixed total = gradient[entry];
+            for (int i = 0; i < WIDTH; i++) {
+                total.at[i] += of_tile.at[i];
+            }
+            gradient[entry] = total;
             of_tile = Fixed{};
         }
         output = next_output(output, group, outputs);

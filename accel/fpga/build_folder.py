@@ -1,0 +1,111 @@
+"""A folder that holds all that Vitis needs to build a design, whatever its kernel."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from gatewright.kernels.hls.cards import CLOCK_MHZ, CardPreset, Resources, Site
+from gatewright.kernels.hls.design import KernelSource
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import writing_folder
+
+MANIFEST = "gatewright-fpga.json"
+FORMAT_VERSION = 1
+COMPILE_CONFIG = "compile.cfg"
+LINK_CONFIG = "link.cfg"
+# A plain name, which no tool can take for an option or for a place outside the folder.
+FILE_NAME = r"^\w[\w.-]*$"
+
+
+class BuildManifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kernel: str = Field(pattern=FILE_NAME)
+    source: str = Field(pattern=FILE_NAME)
+    bench: str = Field(pattern=FILE_NAME)
+    card: str
+    platform: str
+    banks: list[str]
+    """One for each compute unit."""
+    estimates: dict[str, Any]
+
+
+def choose_sites(card: CardPreset, needed: Resources, units: int | None) -> tuple[Site, ...]:
+    """Where the compute units go: by default, everywhere that one fits."""
+    if units is not None and units > len(card.sites):
+        raise InputError(
+            f"--units {units}: the {card.title} preset has room for at most {len(card.sites)}, "
+            "one for each die."
+        )
+    fitting = card.sites_for(needed)
+    if len(fitting) >= (units or 1):
+        return fitting[:units]
+    shortage = next(filter(None, (site.shortage(needed) for site in card.sites)))
+    remedy = f"Use --units {len(fitting)}" if fitting else "Lower the features or classes"
+    raise InputError(
+        f"The design does not fit the {card.title}: a compute unit needs {shortage}. "
+        f"{remedy}, or choose another --card."
+    )
+
+
+def write_build_folder(
+    target: Location,
+    source: KernelSource,
+    sites: Sequence[Site],
+    manifest: BuildManifest,
+    bench: Mapping[str, bytes],
+    *,
+    overwrite: bool,
+    sources: Iterable[Location] = (),
+) -> None:
+    common = [f"platform={manifest.platform}", f"kernel_frequency={CLOCK_MHZ}"]
+    texts = {
+        **source.files,
+        COMPILE_CONFIG: _lines(common),
+        LINK_CONFIG: _lines([*common, "", "[connectivity]", *_connectivity(source, sites)]),
+    }
+    files = {name: text.encode() for name, text in texts.items()} | dict(bench)
+    with writing_folder(
+        target, manifest=MANIFEST, kind="FPGA design", overwrite=overwrite, sources=sources
+    ) as folder:
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        (folder / MANIFEST).write_bytes(f"{manifest.model_dump_json(indent=2)}\n".encode())
+
+
+def read_manifest(folder: Location) -> BuildManifest:
+    file = folder / MANIFEST
+    if not folder.is_folder() or not file.exists():
+        raise InputError(
+            f"{folder} is not a design: it has no {MANIFEST}. "
+            "Make one with `gatewright fpga generate`."
+        )
+    try:
+        fields = json.loads(file.read_bytes())
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if not (isinstance(version, int) and version > FORMAT_VERSION):
+            return BuildManifest.model_validate(fields)
+    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
+        raise DamagedDataError(f"{file} is damaged. Generate the design again.") from error
+    raise InputError(
+        f"{file} has format version {version}, and this Gatewright reads up to "
+        f"{FORMAT_VERSION}. Upgrade Gatewright."
+    )
+
+
+def _connectivity(source: KernelSource, sites: Sequence[Site]) -> list[str]:
+    # Units keep their default names: the separator in a list of names differs between releases.
+    lines = [f"nk={source.function}:{len(sites)}"]
+    buffers = [name for name, kind in source.arguments if kind == "buffer"]
+    for number, site in enumerate(sites, 1):
+        unit = f"{source.function}_{number}"
+        lines += [f"sp={unit}.{name}:{site.bank}" for name in buffers]
+        if site.region is not None:
+            lines.append(f"slr={unit}:{site.region}")
+    return lines
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)

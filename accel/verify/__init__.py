@@ -1,0 +1,1 @@
+"""Qualifies a device: every kernel that it offers, against its reference."""

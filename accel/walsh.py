@@ -1,0 +1,101 @@
+"""The host side of the Walsh kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyopencl as cl
+
+from gatewright.accel.devices import Device
+from gatewright.accel.opencl import Runtime
+from gatewright.kernels.walsh import reference
+from gatewright.kernels.walsh.passes import Pass, group_items, plan_passes
+from gatewright.storage.errors import DeviceError, InputError
+
+Floats32 = npt.NDArray[np.float32]
+
+TOLERANCE = 1e-6
+# A larger batch goes to the device in parts.
+BATCH_BYTES = 256 << 20
+
+
+class WalshEngine:
+    """Takes contiguous float32 arrays whose last axis has a power-of-two length."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def transform(self, values: Floats32) -> Floats32:
+        length = values.shape[-1]
+        return self._in_parts(
+            values, length, lambda data, size: self._transform(data, size, length)
+        )
+
+    def convolve(self, values: Floats32, kernel: Floats32) -> Floats32:
+        """XOR with j < K stays within a block of K values, so transforms of length K suffice."""
+        length = len(kernel)
+        self._require_room(length)
+        spectrum = self._runtime.upload(kernel)
+        self._transform(spectrum, length, length)
+        step = plan_passes(length, self._runtime.target)[0]
+        scalars = (np.uint64(length // step.lanes), np.float32(1 / length))
+
+        def convolve_blocks(data: cl.Buffer, size: int) -> None:
+            self._transform(data, size, length)
+            self._launch(step, "multiply_rows", data, size // step.lanes, spectrum, *scalars)
+            self._transform(data, size, length)
+
+        return self._in_parts(values, length, convolve_blocks)
+
+    def _in_parts(
+        self, values: Floats32, length: int, work: Callable[[cl.Buffer, int], None]
+    ) -> Floats32:
+        self._require_room(length)
+        runtime = self._runtime
+        flat = values.reshape(-1)
+        result = np.empty_like(flat)
+        step = length * max(1, min(BATCH_BYTES, runtime.max_buffer_bytes) // (4 * length))
+        data = runtime.allocate(4 * min(step, flat.size))
+        for start in range(0, flat.size, step):
+            part = slice(start, start + step)
+            runtime.write(data, flat[part])
+            work(data, len(flat[part]))
+            runtime.read(data, result[part])
+        return result.reshape(values.shape)
+
+    def _transform(self, data: cl.Buffer, size: int, length: int) -> None:
+        for step in plan_passes(length, self._runtime.target):
+            items = size // step.floats_per_item
+            self._launch(step, "walsh_pass", data, items, np.int32(step.stride_bits))
+
+    def _launch(self, step: Pass, name: str, data: cl.Buffer, items: int, *others: Any) -> None:
+        runtime = self._runtime
+        kernel = runtime.kernel(step.program_text(), name)
+        group = group_items(runtime.target)
+        padded = items + -items % group
+        runtime.launch(kernel, (padded,), (group,), data, np.uint64(items), *others)
+
+    def _require_room(self, length: int) -> None:
+        limit = self._runtime.max_buffer_bytes
+        if 4 * length > limit:
+            raise InputError(
+                f"A transform of {length:,} points does not fit the largest buffer of "
+                f"{self._runtime.device} ({limit:,} bytes). Choose another device."
+            )
+
+
+@functools.cache
+def open_walsh_engine(device: Device) -> WalshEngine:
+    """An engine that has passed a known-answer test."""
+    engine = WalshEngine(Runtime(device))
+    values, kernel = np.random.default_rng(0).standard_normal((2, 4096), np.float32)
+    expected = reference.convolve(values, kernel)
+    error = np.linalg.norm(engine.convolve(values, kernel) - expected) / np.linalg.norm(expected)
+    if not error < TOLERANCE:
+        raise DeviceError(
+            f"{device} computes Walsh transforms wrongly (relative error {error:.1e}). "
+            "Update its OpenCL runtime, or choose another device."
+        )
+    return engine

@@ -1,0 +1,106 @@
+"""`gatewright fpga`: generate, test, build and inspect FPGA designs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gatewright.flows.cli.flags import json_flag, overwrite_flag
+from gatewright.flows.cli.printing import print_facts, print_json, print_table, printable
+from gatewright.kernels.hls.cards import CARDS, DEFAULT_CARD
+from gatewright.storage.locations import Location
+
+folder_argument = click.argument("folder", type=click.Path(path_type=Path))
+
+
+@click.group("fpga")
+def fpga_command() -> None:
+    """Generate, test, build and inspect FPGA designs.
+
+    No design has been synthesised or run on a board yet; see docs/fpga.md.
+    """
+
+
+@fpga_command.command()
+@click.argument("dataset", required=False)
+@click.option("--out", required=True, metavar="FOLDER", help="The build folder to write.")
+@click.option("--card", type=click.Choice(list(CARDS)), default=DEFAULT_CARD, show_default=True)
+@click.option("--features", type=click.IntRange(1), help="The most features. Default: DATASET's.")
+@click.option("--classes", type=click.IntRange(2), help="The most classes. Default: DATASET's.")
+@click.option("--units", type=click.IntRange(1), help="Compute units. Default: as many as fit.")
+@click.option("--platform", help="A Vitis platform name or .xpfm file, instead of the card's.")
+@overwrite_flag
+@json_flag
+def generate(dataset: str | None, out: str, as_json: bool, **options: Any) -> None:
+    """Write a design, sized for DATASET (from `shard`) or for given limits."""
+    from gatewright.flows.fpga import generate_design
+
+    source = None if dataset is None else Location(dataset)
+    manifest = generate_design(Location(out), dataset=source, **options)
+    if as_json:
+        print_json(manifest.model_dump())
+        return
+    estimates, unit = manifest.estimates, manifest.estimates["each_unit"]
+    cycles, clock = estimates["cycles_per_iteration"], estimates["clock_mhz"]
+    print_facts(
+        {
+            "Kernel": manifest.kernel,
+            "Card": f"{manifest.card} ({manifest.platform})",
+            "Compute units": f"{len(manifest.banks)}, on {', '.join(manifest.banks)}",
+            "Estimated memory": f"{unit['memory_bytes'] / 2**20:.1f} MiB on chip for each unit: "
+            f"{unit['ultra_rams']} UltraRAMs, {unit['block_rams']} block RAMs",
+            "Estimated logic": f"{unit['multipliers']} multipliers for each unit: "
+            f"{unit['dsps']:,} DSP slices, {unit['luts']:,} LUTs",
+            "Estimated iteration": f"{cycles:,} cycles for {estimates['rows']:,} rows: "
+            f"{cycles / clock / 1e3:.3g} ms if it reaches {clock} MHz",
+        }
+    )
+    click.echo(f"{estimates['basis']}\nNext: gatewright fpga build {printable(out)}")
+
+
+@fpga_command.command()
+@folder_argument
+def test(folder: Path) -> None:
+    """Run a design's test bench in C simulation. Needs no Vitis."""
+    from gatewright.accel.fpga.vitis import run_bench
+
+    for line in run_bench(folder):
+        click.echo(printable(line))
+
+
+@fpga_command.command()
+@folder_argument
+@click.option("--target", type=click.Choice(["hw", "hw_emu"]), default="hw", show_default=True)
+@overwrite_flag
+def build(folder: Path, target: str, overwrite: bool) -> None:
+    """Run a design's test bench, then build its xclbin with Vitis."""
+    from gatewright.accel.fpga.vitis import build_bitstream
+
+    click.echo(printable(build_bitstream(folder, target, overwrite=overwrite)))
+
+
+@fpga_command.command()
+@click.argument("bitstream")
+@json_flag
+def inspect(bitstream: str, as_json: bool) -> None:
+    """Describe an xclbin: its platform, kernels, compute units and banks."""
+    from gatewright.flows.fpga import describe_bitstream
+
+    facts = describe_bitstream(Location(bitstream))
+    if as_json:
+        print_json(facts)
+        return
+    units = facts.pop("units")
+    print_facts({name.replace("_", " ").capitalize(): value for name, value in facts.items()})
+    click.echo()
+    print_table(
+        ["Kernel", "Compute unit", "Banks", "Arguments"],
+        [
+            (unit["kernel"], unit["name"], _banks(unit["banks"]), ", ".join(unit["arguments"]))
+            for unit in units
+        ],
+    )
+
+
+def _banks(sizes: dict[str, int]) -> str:
+    return f"{', '.join(sizes) or 'none'} ({sum(sizes.values()) / 2**30:g} GiB)"

@@ -1,0 +1,1 @@
+"""The fast Walsh transform and dyadic convolution."""
