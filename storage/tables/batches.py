@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     class_indices: Codes | None
     # Rows where means stand in for missing cells or unseen levels. None if there are none.
     filled: NDArray[np.bool_] | None = None
-    # The same rows under `--missing drop`: they keep their place but deserve no prediction.
+    # Such rows under `--missing drop` instead: they keep their place but get no prediction.
     dropped: NDArray[np.bool_] | None = None
 
 
@@ -101,7 +101,7 @@ class _TableReader:
                     self.layout.rows(numbers[span], level_matrix[span], dtype, fill),
                     None if labels is None else labels[span],
                     None if indices is None else indices[span],
-                    filled,
+                    None if self.rule == "drop" else filled,
                     filled if self.rule == "drop" else None,
                 )
 

@@ -48,6 +48,8 @@ def open_text(
         # Without a header, only a delimiter at the end of each line makes a column that is none.
         nameless = nameless[-1:]
     unused = {at for at in nameless if not "".join(sample[at].to_pylist()).strip()}
+    if unused and layout.names is None:
+        notes.append("Left out the last column, which is empty.")
     reader = replace(reader, empty=tuple(unused))
     if names[0] in ROW_NAMES and 0 not in unused:
         unused.add(0)

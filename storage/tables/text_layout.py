@@ -155,7 +155,8 @@ def _is_header(
         return True
     columns = [[row[position] for row in below if position < len(row)] for position in texts]
     if any(sum(map(looks_numeric, column)) > len(column) / 2 for column in columns):
-        return True
+        # A lone text amid numbers is more likely a stray cell, which is then named as one.
+        return len(texts) > 1 or texts[0] in (0, len(first) - 1)
     # pandas numbers unnamed columns from 0, and years make names too.
     numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 9]
     counting = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))

@@ -47,8 +47,9 @@ def test_unseen_and_empty_labels_can_be_told_apart(bench, schema):
 def test_incomplete_rows_keep_their_place(bench, schema, rule):
     (batch,) = bench.read("size,colour\n,red\n1,pink\n2,green\n", schema, missing=rule)
     assert batch.rows.tolist() == [[3, 0, 1], [1, 0.25, 0.5], [2, 1, 0]]
-    assert batch.filled.tolist() == [True, True, False]
-    assert (batch.dropped is not None) == (rule == "drop")
+    masks = {"drop": batch.dropped, "mean": batch.filled}
+    assert masks.pop(rule).tolist() == [True, True, False]
+    assert [*masks.values()] == [None]
 
 
 @pytest.mark.parametrize(

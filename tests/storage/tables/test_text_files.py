@@ -93,6 +93,11 @@ def test_another_delimiter_inside_cells_is_text(bench, cell):
     assert stored_rows(dataset).tolist() == [[1], [2]]
 
 
+def test_a_stray_cell_does_not_make_the_first_row_a_header(bench):
+    with pytest.raises(InputError, match="line 1, column 2: '#DIV/0!' is not a number"):
+        bench.shard("0,#DIV/0!,3\n1,2,3\n0,4,5\n")
+
+
 def test_a_header_needs_a_label(bench):
     with pytest.raises(InputError, match=r"--label.*'kind', 'size', 'age'"):
         bench.shard(CLEAN)
