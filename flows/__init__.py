@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gatewright.flows.device_list import devices as devices
+    from gatewright.flows.estimator import LogisticRegression as LogisticRegression
+    from gatewright.flows.exporting import export as export
     from gatewright.flows.inference.api import infer as infer
     from gatewright.flows.inference.result import InferResult as InferResult
     from gatewright.flows.inspection import inspect as inspect
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from gatewright.flows.sharding import shard as shard
     from gatewright.flows.training.api import train as train
     from gatewright.flows.training.result import TrainResult as TrainResult
+    from gatewright.flows.walsh import dyadic_convolve as dyadic_convolve
+    from gatewright.flows.walsh import walsh_transform as walsh_transform
     from gatewright.storage.errors import GatewrightError as GatewrightError
     from gatewright.storage.errors import InputError as InputError
     from gatewright.storage.errors import RunError as RunError
@@ -24,15 +28,19 @@ _MODULES = {
     "GatewrightError": "gatewright.storage.errors",
     "InferResult": "gatewright.flows.inference.result",
     "InputError": "gatewright.storage.errors",
+    "LogisticRegression": "gatewright.flows.estimator",
     "PredictResult": "gatewright.flows.prediction.stages",
     "RunError": "gatewright.storage.errors",
     "TrainResult": "gatewright.flows.training.result",
     "devices": "gatewright.flows.device_list",
+    "dyadic_convolve": "gatewright.flows.walsh",
     "infer": "gatewright.flows.inference.api",
+    "export": "gatewright.flows.exporting",
     "inspect": "gatewright.flows.inspection",
     "predict": "gatewright.flows.prediction.api",
     "shard": "gatewright.flows.sharding",
     "train": "gatewright.flows.training.api",
+    "walsh_transform": "gatewright.flows.walsh",
 }
 __all__ = list(_MODULES)
 

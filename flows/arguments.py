@@ -6,10 +6,11 @@ from typing import Any
 
 from gatewright.flows.options import checked
 from gatewright.flows.training.result import TrainResult
+from gatewright.storage import runs
 from gatewright.storage.errors import InputError
+from gatewright.storage.linear_exchange import read_inaccel_weights
 from gatewright.storage.linear_model import LinearModel
 from gatewright.storage.locations import Location
-from gatewright.storage.runs import read_run
 from gatewright.storage.tables.arrays import Arrays, Source
 from gatewright.storage.tables.options import ShardOptions
 
@@ -48,8 +49,12 @@ def as_model(run: Path | TrainResult) -> tuple[LinearModel, tuple[Location, ...]
     """The model, and the files that it came from."""
     if isinstance(run, TrainResult):
         return run._model, ()
-    folder = Location(run)
-    return read_run(folder).model, tuple(folder / name for name in ("model.npz", "metrics.csv"))
+    place = Location(run)
+    if place.exists() and not place.is_folder():
+        if place.name not in runs.FILES:
+            return read_inaccel_weights(place), (place,)
+        place = place.parent
+    return runs.read_run(place).model, tuple(place / name for name in runs.FILES)
 
 
 def shown(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,6 @@ def prefect_is_configured() -> bool:
     }
     if not any(path.is_file() and sign in path.read_bytes() for path, sign in signs.items()):
         return False
-    from prefect.settings import get_current_settings
+    from gatewright.flows.tracking.connection import configured_api
 
-    return get_current_settings().api.url is not None
+    return configured_api() is not None

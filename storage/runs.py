@@ -29,6 +29,7 @@ from gatewright.storage.tables.schema import Schema
 FORMAT_VERSION = 1
 MANIFEST = "gatewright-run.json"
 MODEL, METRICS, LOSS_CURVE = "model.npz", "metrics.csv", "loss.png"
+FILES = (MANIFEST, MODEL, METRICS, LOSS_CURVE)
 WORK, CHECKPOINT, SHARDS = "unfinished", "unfinished/checkpoint.npz", "unfinished/dataset"
 METRIC_COLUMNS = ("iteration", "objective", "gradient", "seconds")
 
@@ -163,7 +164,7 @@ def _check_claim(
 ) -> None:
     if resume and overwrite:
         raise InputError("--resume continues a run and --overwrite starts again. Give one.")
-    own_files = [folder / name for name in (MODEL, METRICS, LOSS_CURVE, MANIFEST, WORK)]
+    own_files = [folder / name for name in (*FILES, WORK)]
     for source in sources:
         if any(file.contains(source) for file in own_files):
             raise InputError(f"Writing {folder} would destroy {source}. Choose another place.")

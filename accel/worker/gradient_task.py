@@ -10,7 +10,7 @@ from gatewright.accel.gradient.opening import open_gradient_engine
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.accel.worker.datasets import open_shared_dataset
 from gatewright.kernels.logistic.exact_sums import Sums
-from gatewright.kernels.logistic.preparation import Preparation, Sample
+from gatewright.kernels.logistic.preparation import Preparation, Prepared, Sample
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.storage.errors import InputError
 
@@ -78,10 +78,10 @@ class GradientTask:
         samples: dict[int, Sample] = {}
 
         def sampling(indices: Sequence[int]) -> Iterator[Rows]:
-            for index, rows in zip(indices, self._read(indices), strict=True):
+            for index, shard in zip(indices, self._read(indices), strict=True):
                 if index in to_sample:
-                    samples[index] = self._preparation.sample(rows, seed=index)
-                yield rows
+                    samples[index] = self._preparation.sample(shard, seed=index)
+                yield shard.rows
 
         if loading:
             counts = [self._row_counts[index] for index in loading]
@@ -95,24 +95,24 @@ class GradientTask:
         handles = [handle for group in self._resident.values() for handle in group]
         sums = self._engine.sums(handles, parameters)
         between = time.perf_counter()
-        for rows in self._read(self._streamed):
+        for rows, _, _ in self._read(self._streamed):
             sums += self._engine.sums(self._engine.load([len(rows.labels)], [rows]), parameters)
         return Partial(sums, between - started, time.perf_counter() - between)
 
     def _capacity(self) -> int:
         return self._device.free_bytes(self, self._memory_limit) // self._shard_bytes
 
-    def _read(self, indices: Sequence[int]) -> Iterator[Rows]:
+    def _read(self, indices: Sequence[int]) -> Iterator[Prepared]:
         """Shards in order, each read and prepared while the one before is in use."""
         if not indices:
             return
         with ThreadPoolExecutor(1) as reader:
             coming = reader.submit(self._prepare, indices[0])
             for following in indices[1:]:
-                rows = coming.result()
+                shard = coming.result()
                 coming = reader.submit(self._prepare, following)
-                yield rows
+                yield shard
             yield coming.result()
 
-    def _prepare(self, index: int) -> Rows:
-        return self._preparation.device_rows(*self._dataset.read_shard(index))
+    def _prepare(self, index: int) -> Prepared:
+        return self._preparation.prepare(*self._dataset.read_shard(index))

@@ -5,7 +5,6 @@ works with devices that return nothing but gradients.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +32,24 @@ class RowCurvature(NamedTuple):
 
 
 class Curvature:
-    def __init__(self, objective: Objective, samples: Sequence[Sample]) -> None:
+    def __init__(self, objective: Objective, sample: Sample) -> None:
         self.objective = objective
-        values, self._labels, weights, chances = map(np.concatenate, zip(*samples, strict=True))
-        self.values: npt.NDArray[np.float32] = np.pad(values, ((0, 0), (0, 1)), constant_values=1)
+        drawn, outliers = sample.drawn, sample.outliers
+        assert drawn.weights is not None
+        assert outliers.weights is not None
+        self._outliers = np.pad(outliers.values, ((0, 0), (0, 1)), constant_values=1)
+        self._outliers *= objective.varies
+        self._labels = np.concatenate([outliers.labels, drawn.labels])
+        self.values = np.ones((len(self._labels), len(objective.varies)), np.float32)
+        """The outliers and then the drawn rows, with a last column of ones."""
+        np.concatenate(
+            [outliers.values, drawn.values], out=self.values[:, :-1], casting="same_kind"
+        )
         self.values[:, ~objective.varies] = 0
+        chances = np.concatenate([np.ones(len(outliers.labels)), sample.chances])
+        weights = np.concatenate([outliers.weights, drawn.weights])
         self.weights: Floats = weights / chances / objective.rows
+        """The share of the data that each row stands for."""
         self.unseen: Floats = UNSEEN_SHARE * self.weights * (1 - chances)
         self._wild_values = self.values[:, objective.wild].astype(float)
 
@@ -49,6 +60,7 @@ class Curvature:
     def at(self, parameters: Floats) -> RowCurvature:
         problem = self.objective.problem
         scores = (self.values @ parameters.T.astype(np.float32)).astype(float)
+        scores[: len(self._outliers)] = self._outliers @ parameters.T
         if problem.link == "sigmoid":
             probabilities, complements = reference.sigmoid(scores), reference.sigmoid(-scores)
         else:

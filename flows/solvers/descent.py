@@ -60,6 +60,7 @@ class Descent(ABC):
             shares = np.clip(self.objective.class_shares[problem.first_class :], 1e-9, 1 - 1e-9)
             parameters = np.zeros(problem.shape)
             parameters[:, -1] = np.log(shares / (1 - shares if problem.link == "sigmoid" else 1))
+            parameters *= self.objective.varies
         if problem.link == "softmax" and not self.objective.is_sparse:
             parameters = parameters - parameters.mean(axis=0)
         numbers = {"step": 1.0, "next_refresh": 0, "last_progress": 0}

@@ -11,8 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from gatewright.flows.training.settings import TrainSettings
+from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.preparation import Preparation
-from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Floats, Problem
+from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Floats, Problem, Rows
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.manifest import Manifest
 
@@ -26,24 +27,31 @@ SAMPLE_VALUES = 1 << 24
 # Expected sample rows for each column that a few rows dominate.
 ROWS_PER_COLUMN = 4
 ROWS_PER_WILD_COLUMN = 32
+# The reducer computes outliers itself in every iteration, so it takes only so many.
+OUTLIER_ROWS = 4096
+OUTLIER_OPERATIONS = 1 << 24
 
 
 class Objective:
     def __init__(self, manifest: Manifest, settings: TrainSettings) -> None:
         statistics, schema = manifest.statistics, manifest.schema
         self.rows = manifest.rows
+        self._shards = len(manifest.shards)
         self._divide_by = schema.divide_by
-        self._centre = statistics.median
-        self.varies: npt.NDArray[np.bool_] = np.append(statistics.weighted_std > 0, True)
-        """False for constant columns, whose coefficients stay 0."""
+        # Without an intercept, nothing could absorb a shift.
+        self._centre = statistics.median * settings.fit_intercept
+        spread = np.hypot(statistics.spread, statistics.median - self._centre)
         distance = np.hypot(statistics.weighted_std, statistics.weighted_mean - self._centre)
+        variation = statistics.weighted_std if settings.fit_intercept else distance
+        self.varies: npt.NDArray[np.bool_] = np.append(variation > 0, settings.fit_intercept)
+        """False for what stays 0: a constant column's coefficient, or an unwanted intercept."""
         reach = np.maximum(statistics.maximum - self._centre, self._centre - statistics.minimum)
         # A power of two divides exactly; no less than the distance, it bounds the gradient.
         safe = np.where(self.varies[:-1], distance, np.maximum(reach, 1))
         self._scale: Floats = np.exp2(np.ceil(np.log2(safe)))
         self._reach: Floats = reach / self._scale
         self.mean_squares = np.append((safe / self._scale) ** 2, 1)
-        self.spreads = np.where(self.varies, np.append(statistics.spread / self._scale, 1), 1)
+        self.spreads = np.where(self.varies, np.append(spread / self._scale, 1), 1)
         """The size of each column's ordinary standardised values."""
         self.wild = self.varies & np.append(self._reach > WILD_REACH * self.spreads[:-1], False)
         self._refuse_extreme_columns(manifest)
@@ -78,8 +86,15 @@ class Objective:
             expected = np.where(wild, for_wild, min(ROWS_PER_COLUMN, size / features / 2))
             column_rates = expected / (self.rows * self.mean_squares[:-1])
             column_rates[column_rates * self._reach**2 < size / self.rows] = 0
+        outliers = min(OUTLIER_ROWS, OUTLIER_OPERATIONS // (features * self.problem.outputs))
         return Preparation(
-            self._centre, self._scale, self._class_factors, class_rates, column_rates
+            self._centre,
+            self._scale,
+            self._class_factors,
+            class_rates,
+            column_rates,
+            outlier_limits=np.where(self.wild, WILD_REACH * self.spreads, np.inf)[:-1],
+            outliers_per_shard=max(4, outliers // self._shards),
         )
 
     def penalty(self, parameters: Floats) -> float:
@@ -91,8 +106,15 @@ class Objective:
             return parameters
         return self._for_stored_rows(parameters)
 
-    def from_sums(self, parameters: Floats, loss: float, gradient: Floats) -> tuple[float, Floats]:
-        """The objective, and the gradient of all but its L1 term, from a device's sums."""
+    def from_sums(
+        self, parameters: Floats, loss: float, gradient: Floats, outliers: Rows
+    ) -> tuple[float, Floats]:
+        """The objective, and the gradient of all but its L1 term, from the devices' sums."""
+        if len(outliers.labels):
+            stand_ins = outliers._replace(values=np.zeros_like(outliers.values))
+            for sign, rows in ((1, outliers), (-1, stand_ins)):
+                own = reference.loss_and_gradient(rows, parameters, self.problem.link)
+                loss, gradient = loss + sign * own[0], gradient + sign * own[1]
         gradient = gradient / self.rows
         if self.problem.row_type == "uint8":
             gradient[:, :-1] -= gradient[:, -1:] * self._centre

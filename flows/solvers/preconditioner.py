@@ -133,7 +133,7 @@ class Preconditioner:
         values = self._curvature.values[:, columns[:-1]].astype(float)
         weights = self._row_weights()
         totals = weights.sum(axis=0)[:, None] + LEAST_CURVATURE
-        means = weights.T @ values / totals
+        means = weights.T @ values / totals * self._objective.varies[-1]
         squares = weights.T @ values**2
         ridge = UNSEEN_SHARE if self._curvature.unseen.any() else RIDGE["float32"]
         floors = np.array([self._floor(columns[:-1], mean, ridge) for mean in self._class_means])

@@ -33,6 +33,7 @@ def train(
     l1: float = 0.0,
     penalize: Penalize = "raw",
     class_weight: Literal["balanced"] | None = None,
+    fit_intercept: bool = True,
     iterations: int | None = None,
     tol: float = DEFAULT_TOL,
     learning_rate: float | None = None,

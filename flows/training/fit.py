@@ -12,22 +12,22 @@ from threadpoolctl import threadpool_limits
 
 from gatewright.accel.worker.gradient_task import GradientTask
 from gatewright.flows.cluster.connection import Cluster
-from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.cluster.workers import InProcess, open_workers
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.solvers.bgd import Bgd
 from gatewright.flows.solvers.curvature import Curvature
 from gatewright.flows.solvers.lbfgs import Lbfgs
 from gatewright.flows.solvers.momentum import Momentum
-from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.solvers.state import Solver, State
+from gatewright.flows.training.plan import FitPlan
 from gatewright.flows.training.reducer import Reducer
 from gatewright.flows.training.settings import TrainSettings
 from gatewright.kernels.logistic.problem import Floats
 from gatewright.storage.checkpoints import Checkpoint, write_checkpoint
 from gatewright.storage.errors import GatewrightError
+from gatewright.storage.linear_model import LinearModel
 from gatewright.storage.locations import Location
 from gatewright.storage.runs import Identity, WorkerRecord
-from gatewright.storage.tables.dataset import Dataset
 
 CHECKPOINT_SECONDS = 2.0
 # Checkpoints are spaced so that writing them takes at most this share of the time.
@@ -36,6 +36,7 @@ CHECKPOINT_SHARE = 0.02
 
 @dataclass(frozen=True)
 class Fit:
+    model: LinearModel
     state: State
     history: Floats
     """Objective, gradient size and seconds, for each iteration from 0."""
@@ -46,11 +47,12 @@ class Fit:
 class Progress:
     """The latest whole state of a fit, and its copy on disk."""
 
-    def __init__(self, file: Location | None, identity: Identity, earlier: Checkpoint | None):
+    def __init__(
+        self, stored: tuple[Location, Identity] | None = None, earlier: Checkpoint | None = None
+    ) -> None:
         self.state = None if earlier is None else State.from_stored(earlier.values, earlier.arrays)
         self._history: list[list[float]] = [] if earlier is None else earlier.history.tolist()
-        self._file = file
-        self._identity = identity
+        self._stored = stored
         self._started = time.monotonic() - (self._history[-1][2] if self._history else 0)
         self._next_save = time.monotonic()
 
@@ -68,36 +70,38 @@ class Progress:
             self._next_save = time.monotonic() + pause
 
     def save(self) -> None:
-        if self._file is not None and self.state is not None:
-            checkpoint = Checkpoint(self._identity, *self.state.to_stored(), self.history())
-            write_checkpoint(self._file, checkpoint)
+        if self._stored is not None and self.state is not None:
+            file, identity = self._stored
+            write_checkpoint(file, Checkpoint(identity, *self.state.to_stored(), self.history()))
 
 
 def fit(
-    cluster: Cluster,
-    dataset: Dataset,
-    objective: Objective,
-    settings: TrainSettings,
-    start: Floats | None,
-    progress: Progress,
-    monitor: Monitor,
+    cluster: Cluster | InProcess, plan: FitPlan, monitor: Monitor, progress: Progress | None = None
 ) -> Fit:
-    """Minimise the objective from `start`, or from where `progress` stands."""
+    """Minimise the objective from the plan's start, or from where `progress` stands."""
+    dataset, objective, settings = plan.dataset, plan.objective, plan.settings
+    progress = progress or Progress()
     task = (str(dataset.location), dataset.fingerprint, objective.problem, objective.preparation())
     monitor.progress(0, None, "loading shards")
-    with Pool(cluster, monitor, GradientTask, *task, cluster.request.memory_bytes) as pool:
+    with open_workers(cluster, monitor, GradientTask, *task, cluster.request.memory_bytes) as pool:
         reducer = Reducer(pool, dataset, objective)
         curvature = Curvature(objective, reducer.load())
         solver = _solver(settings, curvature)
         with _one_blas_thread(), _saving_on_failure(progress), np.errstate(all="ignore"):
-            state = progress.state or solver.start(start)
+            state = progress.state or solver.start(plan.start)
             while not state.stop:
                 state = solver.advance(state, *reducer.evaluate(state.trial))
                 if not state.stop and state.iteration == settings.iterations:
                     state.stop = "iterations"
                 progress.record(state)
                 monitor.progress(state.iteration, settings.iterations, _note(state))
-        return Fit(state, progress.history(), reducer.workers(), curvature.duplicate_columns())
+        return Fit(
+            plan.model(state.point),
+            state,
+            progress.history(),
+            reducer.workers(),
+            curvature.duplicate_columns(),
+        )
 
 
 def _solver(settings: TrainSettings, curvature: Curvature) -> Solver:

@@ -1,10 +1,10 @@
 """Which worker takes which shards. Placement changes the time, never the answer."""
 
 import heapq
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-Worker = TypeVar("Worker", bound=Hashable)
+Worker = TypeVar("Worker")
 
 
 class Pace(NamedTuple):

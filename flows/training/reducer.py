@@ -9,12 +9,11 @@ import statistics
 from dataclasses import dataclass, field
 
 from gatewright.accel.worker.gradient_task import Offer, Partial
-from gatewright.flows.cluster.link import Link
-from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.cluster.workers import Member, Workers
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.training.placement import Pace, place, shard_counts
 from gatewright.kernels.logistic.exact_sums import decode, zero_sums
-from gatewright.kernels.logistic.preparation import Sample
+from gatewright.kernels.logistic.preparation import Sample, joined
 from gatewright.kernels.logistic.problem import Floats
 from gatewright.storage.runs import WorkerRecord
 from gatewright.storage.tables.dataset import Dataset
@@ -42,21 +41,23 @@ class _Worker:
 
 
 class Reducer:
-    def __init__(self, pool: Pool, dataset: Dataset, objective: Objective) -> None:
+    def __init__(self, pool: Workers, dataset: Dataset, objective: Objective) -> None:
         self._pool = pool
         self._objective = objective
         self._row_counts = [shard.rows for shard in dataset.manifest.shards]
-        self._workers: dict[Link, _Worker] = {}
-        self._placed_on: list[Link] = []
+        self._workers: dict[Member, _Worker] = {}
+        self._placed_on: list[Member] = []
         self._samples: dict[int, Sample] = {}
         self._unsampled = set(range(dataset.shard_count))
         self._passes = 0
         self._review_interval = self._next_review = FIRST_REVIEW
 
-    def load(self) -> list[Sample]:
-        """Put the shards on the devices, and return the sample of each."""
+    def load(self) -> Sample:
+        """Put the shards on the devices, and return their samples as one."""
         self._settle()
-        return [self._samples.pop(index) for index in range(len(self._row_counts))]
+        sample = joined([self._samples.pop(index) for index in range(len(self._row_counts))])
+        self._outliers = sample.outliers
+        return sample
 
     def evaluate(self, parameters: Floats) -> tuple[float, Floats]:
         """The objective (NaN if a device gives no loss) and its smooth gradient."""
@@ -64,61 +65,61 @@ class Reducer:
         arguments = (self._objective.for_device(parameters),)
         while True:
             self._settle()
-            busy = [link for link in self._placed_on if self._workers[link].shards]
-            partials: dict[Link, Partial] = self._pool.call_each(
+            busy = [member for member in self._placed_on if self._workers[member].shards]
+            partials: dict[Member, Partial] = self._pool.call_each(
                 "sums", dict.fromkeys(busy, arguments), self._deadline()
             )
             if len(partials) == len(busy):
                 break
         total = zero_sums(problem)
-        for link, partial in partials.items():
+        for member, partial in partials.items():
             total += partial.sums
-            _record(self._workers[link], partial)
+            _record(self._workers[member], partial)
         self._passes += 1
         loss, gradient = decode(total, problem)
         if math.isinf(loss):
             gradient = gradient + math.nan
-        elif not all(self._workers[link].offer.gives_loss for link in busy):
+        elif not all(self._workers[member].offer.gives_loss for member in busy):
             loss = math.nan
-        return self._objective.from_sums(parameters, loss, gradient)
+        return self._objective.from_sums(parameters, loss, gradient, self._outliers)
 
     def workers(self) -> list[WorkerRecord]:
         return [
             WorkerRecord(
-                name=link.name,
-                host=link.device.host,
-                device=link.device.description,
+                name=member.name,
+                host=member.device.host,
+                device=member.device.description,
                 kernel=worker.offer.configuration,
                 rows=sum(self._row_counts[index] for index in worker.shards),
                 seconds=worker.busy_seconds,
-                lost=link not in self._placed_on,
+                lost=member not in self._placed_on,
             )
-            for link, worker in self._workers.items()
+            for member, worker in self._workers.items()
         ]
 
     def _settle(self) -> None:
         """Return once every shard is held by exactly one live worker."""
         while True:
-            members = self._pool.members()
+            members = list(self._pool.members())
             if members == self._placed_on and not self._review():
                 return
             self._placed_on = []
             offers = self._pool.call_each("offer", dict.fromkeys(members, ()))
-            for link, offer in offers.items():
-                self._workers.setdefault(link, _Worker(offer)).offer = offer
+            for member, offer in offers.items():
+                self._workers.setdefault(member, _Worker(offer)).offer = offer
             if len(offers) == len(members) and self._place(members):
                 self._placed_on = members
 
-    def _place(self, members: list[Link]) -> bool:
-        for link, worker in self._workers.items():
-            if link not in members:
+    def _place(self, members: list[Member]) -> bool:
+        for member, worker in self._workers.items():
+            if member not in members:
                 worker.shards = []
         counts = shard_counts(self._paces(members), len(self._row_counts))
-        placed = place(counts, {link: self._workers[link].shards for link in members})
-        for link, shards in placed.items():
-            self._workers[link].shards = shards
+        placed = place(counts, {member: self._workers[member].shards for member in members})
+        for member, shards in placed.items():
+            self._workers[member].shards = shards
         unsampled = frozenset(self._unsampled)
-        orders = {link: (shards, unsampled) for link, shards in placed.items()}
+        orders = {member: (shards, unsampled) for member, shards in placed.items()}
         answers = self._pool.call_each("hold", orders, self._deadline())
         for samples in answers.values():
             self._samples.update(samples)
@@ -136,20 +137,20 @@ class Reducer:
         for worker in self._workers.values():
             worker.is_measured = False
         counts = shard_counts(paces, len(self._row_counts))
-        best = max(paces[link].seconds(count) for link, count in counts.items())
-        now = max(pace.seconds(len(self._workers[link].shards)) for link, pace in paces.items())
+        best = max(paces[member].seconds(count) for member, count in counts.items())
+        now = max(pace.seconds(len(self._workers[member].shards)) for member, pace in paces.items())
         return best < WORTHWHILE_RATIO * now - WORTHWHILE_SECONDS
 
-    def _paces(self, members: list[Link]) -> dict[Link, Pace]:
+    def _paces(self, members: list[Member]) -> dict[Member, Pace]:
         """A worker that has not been timed is taken to be like the others."""
-        workers = {link: self._workers[link] for link in members}
+        workers = {member: self._workers[member] for member in members}
         timed = [w.resident_seconds for w in workers.values() if w.resident_seconds is not None]
         usual = statistics.median(timed) if timed else 1e-3
         paces = {}
-        for link, worker in workers.items():
+        for member, worker in workers.items():
             resident = worker.resident_seconds or usual
             streamed = worker.streamed_seconds or STREAMING_COST * resident
-            paces[link] = Pace(resident, max(streamed, resident), worker.offer.resident_shards)
+            paces[member] = Pace(resident, max(streamed, resident), worker.offer.resident_shards)
         return paces
 
     def _deadline(self) -> float:

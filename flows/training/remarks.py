@@ -6,36 +6,39 @@ from gatewright.flows.solvers.bgd import ADVICE
 from gatewright.flows.solvers.state import STOP_REASONS
 from gatewright.flows.training.fit import Fit
 from gatewright.flows.training.settings import TrainSettings
-from gatewright.storage.tables.schema import Schema
 
 NAMED_PAIRS = 3
 
 
-def fit_warnings(
-    fit: Fit, settings: TrainSettings, schema: Schema, train_accuracy: float
-) -> Iterator[str]:
+def convergence_warning(fit: Fit, settings: TrainSettings) -> str | None:
     state = fit.state
     first, last = fit.history[0, 0], fit.history[-1, 0]
     if settings.solver == "bgd" and last > first:
-        yield f"The loss rose from {first:.4g} to {last:.4g}: training is diverging. {ADVICE}"
-    elif not state.converged and settings.tol > 0:
+        return f"The loss rose from {first:.4g} to {last:.4g}: training is diverging. {ADVICE}"
+    if not state.converged and settings.tol > 0:
         if settings.solver == "bgd":
             remedy = "Raise --iterations, or use the default --solver momentum."
         elif state.stop == "iterations":
             remedy = "Raise --iterations or --l2."
         else:
             remedy = "Look for nearly equal columns or extreme values, or raise --l2."
-        yield (
+        return (
             f"Not converged after {state.iteration:,} iterations: {STOP_REASONS[state.stop]}, "
             f"with the gradient at {state.gradient_size:.1e}. {remedy}"
         )
+    return None
+
+
+def fit_warnings(fit: Fit, settings: TrainSettings, train_accuracy: float) -> Iterator[str]:
+    if warning := convergence_warning(fit, settings):
+        yield warning
     if train_accuracy == 1 and not settings.l2 and not settings.l1:
         yield (
             "The classes are perfectly separable, so without a penalty there is no finite "
             "optimum: the size of the coefficients is arbitrary. Give --l2."
         )
     if fit.duplicate_columns:
-        names = schema.feature_names
+        names = fit.model.schema.feature_names
         pairs = [f"'{names[b]}' repeats '{names[a]}'" for a, b in fit.duplicate_columns]
         more = f", and {len(pairs) - NAMED_PAIRS} more" if len(pairs) > NAMED_PAIRS else ""
         yield (

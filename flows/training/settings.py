@@ -36,6 +36,7 @@ class TrainSettings(BaseModel):
     class_weight: Literal["balanced"] | None = Field(
         default=None, description="Give every class the same total weight."
     )
+    fit_intercept: bool = Field(default=True, description="Whether the model has an intercept.")
     iterations: int | None = Field(
         default=None, ge=1, description="The most passes to take. Default: 1000, or 100 for bgd."
     )

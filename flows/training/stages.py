@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
-import numpy as np
 from distributed import Client
 
 from gatewright.flows.cluster.connection import Cluster, open_cluster
@@ -17,16 +16,15 @@ from gatewright.flows.prediction.evaluation import evaluation_of
 from gatewright.flows.prediction.scoring import Scoring, batch_rows, scoring_pool, tally_dataset
 from gatewright.flows.sharding import dataset_for
 from gatewright.flows.solvers.bgd import DivergedError
-from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.solvers.state import STOP_REASONS
 from gatewright.flows.training.fit import Fit, Progress, fit
 from gatewright.flows.training.identity import identity_of, require_same
 from gatewright.flows.training.loss_curve import loss_curve_png
+from gatewright.flows.training.plan import FitPlan
 from gatewright.flows.training.remarks import fit_warnings
 from gatewright.flows.training.result import TrainResult
 from gatewright.flows.training.settings import TrainSettings
 from gatewright.flows.version import VERSION
-from gatewright.kernels.logistic.problem import Floats
 from gatewright.kernels.logistic.tally import Tally
 from gatewright.storage import runs
 from gatewright.storage.checkpoints import Checkpoint, read_checkpoint
@@ -123,20 +121,18 @@ class _Training:
         self._cluster = cluster
         self._dataset = dataset
         self._monitor = monitor
-        self._settings = request.settings.resolved(dataset.manifest.total_weight)
-        self._objective = Objective(dataset.manifest, self._settings)
-        self._start = self._warm_start()
-        self._identity = identity_of(dataset, self._settings, self._start)
+        self._plan = FitPlan.of(dataset, request.settings, request.warm_start)
+        self._identity = identity_of(dataset, self._plan.settings, self._plan.start)
 
     def fit(self) -> Fit:
         out = self._request.out
         file = None if out is None else out / runs.CHECKPOINT
-        progress = Progress(file, self._identity, self._earlier_progress())
-        inputs = (self._cluster, self._dataset, self._objective, self._settings, self._start)
-        return fit(*inputs, progress, self._monitor)
+        stored = None if file is None else (file, self._identity)
+        progress = Progress(stored, self._earlier_progress())
+        return fit(self._cluster, self._plan, self._monitor, progress)
 
     def evaluate(self, fitted: Fit) -> tuple[Tally, Tally]:
-        model = self._model(fitted)
+        model = fitted.model
         with scoring_pool(self._cluster, self._monitor, model, self._dataset) as pool:
             on_training_data = tally_dataset(pool, self._dataset, self._monitor)
             scoring = Scoring(pool, model, self._monitor)
@@ -145,17 +141,15 @@ class _Training:
         return on_training_data, scoring.tally
 
     def report(self, fitted: Fit, training: Tally, test: Tally, started: float) -> TrainResult:
-        model, state, out = self._model(fitted), fitted.state, self._request.out
+        model, state, out = fitted.model, fitted.state, self._request.out
         on_training_data = evaluation_of(training, model.schema.classes)
         on_test_data = evaluation_of(test, model.schema.classes)
         assert on_training_data is not None
         history = fitted.history.copy()
         if math.isnan(state.value):  # some device gave no loss
-            mean_loss = training.model_loss / self._objective.rows
-            history[-1, 0] = mean_loss + self._objective.penalty(state.point)
-        for warning in fit_warnings(
-            fitted, self._settings, model.schema, on_training_data.accuracy
-        ):
+            mean_loss = training.model_loss / self._plan.objective.rows
+            history[-1, 0] = mean_loss + self._plan.objective.penalty(state.point)
+        for warning in fit_warnings(fitted, self._plan.settings, on_training_data.accuracy):
             self._monitor.warn(warning)
         curve = None if out is None else loss_curve_png(history)
         outcome = runs.Outcome(
@@ -163,7 +157,7 @@ class _Training:
             converged=state.converged,
             stop_reason=STOP_REASONS[state.stop],
             objective=history[-1, 0],
-            rows=self._objective.rows,
+            rows=self._plan.objective.rows,
             train_accuracy=on_training_data.accuracy,
             test_accuracy=None if on_test_data is None else on_test_data.accuracy,
             devices=sorted(worker.device for worker in fitted.workers),
@@ -191,14 +185,6 @@ class _Training:
             _model=model,
         )
 
-    def _model(self, fitted: Fit) -> LinearModel:
-        # Adding 0 turns the -0.0 of a zeroed coefficient into 0.0.
-        parameters = self._objective.to_given_units(fitted.state.point) + 0.0
-        if self._objective.problem.link == "softmax":
-            parameters[:, -1] -= parameters[:, -1].mean()
-        coef, intercept = parameters[:, :-1].copy(), parameters[:, -1].copy()
-        return LinearModel(coef, intercept, self._settings.loss, self._dataset.schema)
-
     def _earlier_progress(self) -> Checkpoint | None:
         """A run that stopped before its first checkpoint, or after its last, is fitted anew."""
         out = self._request.out
@@ -212,17 +198,3 @@ class _Training:
         if (out / runs.MANIFEST).exists():
             require_same(out, runs.read_run(out).manifest.identity, self._identity)
         return None
-
-    def _warm_start(self) -> Floats | None:
-        model, schema = self._request.warm_start, self._dataset.schema
-        if model is None:
-            return None
-        same = {
-            "classes": model.schema.classes == schema.classes,
-            "features": model.schema.feature_names == schema.feature_names,
-            "--loss": len(model.coef) == self._objective.problem.outputs,
-        }
-        for what in [what for what, is_same in same.items() if not is_same]:
-            raise InputError(f"The warm start was trained with other {what}. Start without it.")
-        coefficients = model.coef * (schema.divide_by / model.schema.divide_by)
-        return self._objective.from_given_units(np.column_stack([coefficients, model.intercept]))

@@ -25,10 +25,8 @@ MAX_COEFFICIENTS = 1 << 25
 
 
 class Rows(NamedTuple):
-    """Rows as a device takes them."""
-
     values: npt.NDArray[Any]
-    """(rows, features), float32 or uint8."""
+    """(rows, features); float32 or uint8 for a device."""
     labels: npt.NDArray[np.int32]
     weights: npt.NDArray[np.float32] | None = None
 

@@ -1,0 +1,272 @@
+"""A scikit-learn estimator on Gatewright's solvers and devices."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral, Real
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+from distributed import Client
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from gatewright.accel.worker.binding import card_count
+from gatewright.accel.worker.request import DeviceRequest
+from gatewright.flows.cluster.connection import Cluster, open_cluster
+from gatewright.flows.cluster.workers import InProcess, can_work_in_process
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.options import Compute, checked
+from gatewright.flows.terminal import TerminalMonitor
+from gatewright.flows.training.fit import Fit, fit
+from gatewright.flows.training.plan import FitPlan
+from gatewright.flows.training.remarks import convergence_warning
+from gatewright.flows.training.settings import DEFAULT_TOL, Loss, SolverName, TrainSettings
+from gatewright.kernels.logistic import reference
+from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.linear_model import LinearModel
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.arrays import Arrays
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.sharding import write_dataset
+
+# Below this many values, a second card does not repay the start of a cluster.
+SMALL_FIT_VALUES = 1 << 28
+KEPT_TYPES = [np.float64, np.float32, np.uint8]
+
+
+class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Logistic regression with scikit-learn's objective and parameter names.
+
+    Parameters
+    ----------
+    penalty : "l2", "l1", "elasticnet" or None. By default `l1_ratio` decides.
+    C : inverse strength of the penalty; `numpy.inf` for none.
+    l1_ratio : 0 for ridge, 1 for lasso, or between.
+    tol : the unit-free gradient size at which to stop.
+    fit_intercept, class_weight, max_iter, warm_start : as in scikit-learn.
+    solver : "momentum", "lbfgs" or "bgd".
+    loss : "softmax", or "ovr" for one sigmoid a class.
+    device : "auto", "cpu", "gpu", "reference" and so on, as `--device`.
+    client : a Dask client whose workers do the fit.
+    scratch : a folder or URL for the shards of a fit. Workers on other nodes must see it.
+    n_jobs : local worker processes. By default a fit on one device starts none.
+    verbose : above 0, show progress bars.
+    random_state : accepted and unused; a fit is deterministic.
+
+    Attributes
+    ----------
+    classes_, coef_, intercept_, n_iter_, n_features_in_, feature_names_in_ : as in scikit-learn.
+    converged_, objective_, devices_ : how the fit ended, and which devices computed it.
+    """
+
+    _limits: ClassVar[dict[str, tuple[Any, float, float]]] = {
+        "C": (Real, math.ulp(0), math.inf),
+        "l1_ratio": (Real, 0, 1),
+        "max_iter": (Integral, 1, math.inf),
+    }
+
+    def __init__(
+        self,
+        penalty: Literal["auto", "l2", "l1", "elasticnet"] | None = "auto",
+        *,
+        C: float = 1.0,
+        l1_ratio: float | None = 0.0,
+        tol: float = DEFAULT_TOL,
+        fit_intercept: bool = True,
+        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
+        solver: SolverName = "momentum",
+        max_iter: int = 1000,
+        warm_start: bool = False,
+        loss: Loss = "softmax",
+        device: str = "auto",
+        client: Client | None = None,
+        scratch: str | None = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        random_state: Any = None,
+    ) -> None:
+        self.penalty = penalty
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.solver = solver
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.loss = loss
+        self.device = device
+        self.client = client
+        self.scratch = scratch
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """`X` is a NumPy, SciPy sparse, pandas or Dask array. A Dask array is read by chunks."""
+        strengths = self._strengths()
+        if _is_lazy(X):
+            X = _with_known_shape(X)
+            validate_data(self, X[:1].compute(), dtype=KEPT_TYPES)
+            y = column_or_1d(np.asarray(y), warn=True)
+        else:
+            X, y = validate_data(self, X, y, accept_sparse="csr", dtype=KEPT_TYPES)
+        check_classification_targets(y)
+        classes, indices = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(
+                f"Fitting needs two or more classes, and y has one class: {classes[0]}"
+            )
+        arrays = Arrays(X, indices, self._row_weights(y, sample_weight))
+        monitor = TerminalMonitor() if self.verbose else Monitor()
+        with self._cluster(math.prod(X.shape)) as cluster, self._scratch() as folder:
+            dataset = monitor.stage(
+                "shard", lambda: write_dataset(arrays, folder, progress=monitor.progress)
+            )
+            plan = FitPlan.of(
+                dataset, self._settings(dataset, *strengths), self._start(dataset, classes)
+            )
+            fitted = monitor.stage("fit", lambda: fit(cluster, plan, monitor))
+        self._keep(fitted, classes)
+        for warning in [] if self.verbose else monitor.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        if warning_text := convergence_warning(fitted, plan.settings):
+            text = warning_text.replace("--iterations", "max_iter").replace("--l2", "the penalty")
+            warnings.warn(text, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def decision_function(self, X: Any) -> Floats:
+        """The score of each class, or of the second class alone if there are two."""
+        scores = self._scores(X)
+        if len(self.classes_) > 2:
+            return scores
+        return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
+
+    def predict_log_proba(self, X: Any) -> Floats:
+        scores = self._scores(X)
+        return reference.log_probabilities(scores, "sigmoid" if self.loss == "ovr" else "softmax")
+
+    def predict_proba(self, X: Any) -> Floats:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> npt.NDArray[Any]:
+        scores = self.decision_function(X)
+        indices = (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+        return np.asarray(self.classes_[indices])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        # A client can be shared but not copied.
+        unattached = copy.copy(self)
+        unattached.client = None
+        clone: Self = BaseEstimator.__sklearn_clone__(unattached)
+        clone.client = self.client
+        return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "client": None}
+
+    def _scores(self, X: Any) -> Floats:
+        check_is_fitted(self)
+        if _is_lazy(X):
+            blocks = _with_known_shape(X).rechunk({1: -1}).blocks
+            return np.concatenate([self._scores(block.compute()) for block in blocks.ravel()])
+        X = validate_data(self, X, accept_sparse="csr", dtype=KEPT_TYPES, reset=False)
+        return np.asarray(X @ self.coef_.T + self.intercept_)
+
+    def _strengths(self) -> tuple[float, float]:
+        """Of the ridge and the lasso term, beside the summed loss."""
+        for name, (kind, least, most) in self._limits.items():
+            value = getattr(self, name)
+            is_unset = name == "l1_ratio" and value is None
+            if not is_unset and not (isinstance(value, kind) and least <= value <= most):
+                raise ValueError(f"{name} cannot be {value!r}.")
+        ratios = {"auto": self.l1_ratio, "elasticnet": self.l1_ratio, "l2": 0, "l1": 1, None: 0}
+        if self.penalty not in ratios:
+            raise ValueError(f"penalty cannot be {self.penalty!r}. Choose one of {list(ratios)}.")
+        ratio = ratios[self.penalty] or 0
+        strength = 0 if self.penalty is None else 1 / self.C
+        return strength * (1 - ratio), strength * ratio
+
+    def _settings(self, dataset: Dataset, ridge: float, lasso: float) -> TrainSettings:
+        total = dataset.manifest.total_weight
+        shared = {name: getattr(self, name) for name in ("loss", "solver", "tol", "fit_intercept")}
+        own = {"l2": ridge / total, "l1": lasso / total, "iterations": self.max_iter}
+        if self.class_weight == "balanced":
+            shared["class_weight"] = "balanced"
+        return checked(TrainSettings, shared | own)
+
+    def _row_weights(self, y: npt.NDArray[Any], sample_weight: Any) -> Floats | None:
+        weights = None
+        if sample_weight is not None:
+            weights = (
+                np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
+            )
+            weights = check_array(weights, ensure_2d=False, dtype=float, input_name="sample_weight")
+            if weights.shape != y.shape:
+                raise ValueError(f"sample_weight has the shape {weights.shape}, not {y.shape}.")
+        if self.class_weight is None or self.class_weight == "balanced":
+            return weights
+        factors: Floats = compute_sample_weight(self.class_weight, y)
+        return factors if weights is None else factors * weights
+
+    def _start(self, dataset: Dataset, classes: npt.NDArray[Any]) -> LinearModel | None:
+        if not (self.warm_start and hasattr(self, "coef_")):
+            return None
+        outputs = 1 if len(classes) == 2 and self.loss == "softmax" else len(classes)
+        same_shape = self.coef_.shape == (outputs, dataset.manifest.features)
+        if not same_shape or not np.array_equal(classes, self.classes_):
+            raise ValueError("warm_start needs the classes, features and loss of the last fit.")
+        return LinearModel(self.coef_, self.intercept_, self.loss, dataset.schema)
+
+    def _keep(self, fitted: Fit, classes: npt.NDArray[Any]) -> None:
+        self.classes_: npt.NDArray[Any] = classes
+        self.coef_: Floats = fitted.model.coef
+        self.intercept_: Floats = fitted.model.intercept
+        self.n_iter_ = np.array([fitted.state.iteration])
+        self.converged_ = fitted.state.converged
+        self.objective_ = fitted.state.value
+        self.devices_ = [worker.device for worker in fitted.workers]
+
+    @contextmanager
+    def _cluster(self, values: int) -> Iterator[Cluster | InProcess]:
+        workers = None if self.n_jobs == -1 else self.n_jobs
+        alone = self.client is None and workers in (None, 1) and can_work_in_process()
+        if alone and (values < SMALL_FIT_VALUES or workers == 1 or card_count(self.device) == 1):
+            yield InProcess(DeviceRequest(self.device))
+            return
+        compute = checked(Compute, {"device": self.device, "workers": workers})
+        with open_cluster(compute, self.client) as cluster:
+            yield cluster
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Location]:
+        with TemporaryDirectory(prefix="gatewright-") as local:
+            name = Location(local).name
+            folder = Location(self.scratch or local) / name
+            try:
+                yield folder
+            finally:
+                folder.remove()
+
+
+def _is_lazy(data: Any) -> bool:
+    return hasattr(data, "compute_chunk_sizes") or hasattr(data, "to_dask_array")
+
+
+def _with_known_shape(data: Any) -> Any:
+    if hasattr(data, "to_dask_array"):
+        return data.to_dask_array(lengths=True)
+    return data.compute_chunk_sizes() if np.isnan(data.shape).any() else data

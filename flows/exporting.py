@@ -1,0 +1,50 @@
+"""The export command."""
+
+from typing import Literal
+
+import numpy as np
+
+from gatewright.flows.arguments import Path, as_model
+from gatewright.flows.terminal import TerminalMonitor
+from gatewright.flows.training.result import TrainResult
+from gatewright.storage.errors import InputError
+from gatewright.storage.linear_exchange import inaccel_bytes, onnx_bytes
+from gatewright.storage.locations import Location
+from gatewright.storage.outputs import check_output_file
+
+# Float32 rounding of a typical row may move a score this much before it is worth a warning.
+ROUNDING_LIMIT = 1e-3
+
+
+def export(
+    run: Path | TrainResult,
+    *,
+    to: Literal["onnx", "inaccel"],
+    out: Path,
+    float64: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Write a run's model for another tool. `float64` makes the ONNX input and output double."""
+    if to not in ("onnx", "inaccel"):
+        raise InputError(f"Cannot export to '{to}'. Choose onnx or inaccel.")
+    if float64 and to != "onnx":
+        raise InputError("--float64 goes with --to onnx.")
+    model, model_files = as_model(run)
+    target = Location(out)
+    check_output_file(target, overwrite=overwrite, sources=model_files)
+    if to == "onnx":
+        target.write_bytes(onnx_bytes(model, np.float64 if float64 else np.float32))
+    else:
+        target.write_bytes(inaccel_bytes(model))
+
+    monitor, classes = TerminalMonitor(), model.schema.classes
+    if to == "inaccel" and classes != list(range(len(classes))):
+        monitor.warn(
+            f"weights.out has no class names: its classes 0 to {len(classes) - 1} stand for "
+            f"{classes[0]!r} to {classes[-1]!r}, in the order that `inspect` lists."
+        )
+    typical_row = np.abs(model.schema.means or np.zeros(model.coef.shape[1]))
+    sizes = np.abs(model.stored_unit_parameters()[:, :-1]) @ typical_row
+    if not float64 and sizes.max() * np.finfo(np.float32).eps > ROUNDING_LIMIT:
+        remedy = " Export with --float64." if to == "onnx" else ""
+        monitor.warn(f"Some features are too large for float32 to keep their digits.{remedy}")

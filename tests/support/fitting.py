@@ -1,0 +1,77 @@
+"""Fit in this process, and solve the same problems independently in float64."""
+
+import tempfile
+
+import numpy as np
+from scipy.special import expit, logsumexp, softmax
+
+from gatewright.accel.worker.request import DeviceRequest
+from gatewright.flows.cluster.workers import InProcess
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.training.fit import fit
+from gatewright.flows.training.plan import FitPlan
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.storage.tables.arrays import Arrays
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.sharding import write_dataset
+
+
+def fit_here(data, labels=None, weights=None, *, reading=None, device="auto", **settings):
+    source = data if labels is None else Arrays(data, labels, weights)
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = write_dataset(source, f"{folder}/data", ShardOptions(**(reading or {})))
+        plan = FitPlan.of(dataset, TrainSettings(**settings))
+        return fit(InProcess(DeviceRequest(device)), plan, Monitor())
+
+
+def drawn(rows, features, classes, seed=0, strength=1.0):
+    """Normal features, and labels drawn from a softmax model of them."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, features))
+    truth = random.normal(size=(features, classes)) * strength * 2 / np.sqrt(features)
+    return X, (X @ truth + random.gumbel(size=(rows, classes))).argmax(axis=1)
+
+
+def objective_of(coef, intercept, X, y, l2, loss="softmax", l1=0.0):
+    scores = X @ coef.T + intercept
+    if loss == "ovr":
+        signs = np.where(y[:, None] == np.arange(len(coef)), -1, 1)
+        losses = np.logaddexp(0, signs * scores).sum(axis=1)
+    else:
+        if len(coef) == 1:
+            scores = np.column_stack([np.zeros(len(y)), scores])
+        losses = logsumexp(scores - scores[np.arange(len(y)), y][:, None], axis=1)
+    return losses.mean() + l2 / 2 * (coef**2).sum() + l1 * np.abs(coef).sum()
+
+
+def newton_optimum(X, y, l2, start=None, steps=60):
+    """Softmax coefficients and intercepts by damped Newton steps on the full data."""
+    rows, classes = len(y), y.max() + 1
+    centre = np.median(X, axis=0)
+    Z = np.column_stack([X - centre, np.ones(rows)])
+    outputs, width = 1 if classes == 2 else classes, Z.shape[1]
+    ridge = np.tile(np.append(np.full(width - 1, l2), 0), outputs)
+    W = np.zeros((outputs, width))
+    if start is not None:
+        W = np.column_stack([start.coef, start.intercept + start.coef @ centre])
+
+    def value(W):
+        return objective_of(W[:, :-1], W[:, -1], Z[:, :-1], y, l2)
+
+    for _ in range(steps):
+        P = expit(Z @ W.T) if outputs == 1 else softmax(Z @ W.T, axis=1)
+        targets = y[:, None] == (1 if outputs == 1 else np.arange(classes))
+        gradient = ((P - targets).T @ Z).ravel() / rows + ridge * W.ravel()
+        spread = (P[:, :, None] * Z[:, None, :]).reshape(rows, -1)
+        hessian = -spread.T @ spread / rows
+        for k in range(outputs):
+            own = slice(k * width, (k + 1) * width)
+            hessian[own, own] = (Z.T * (P[:, k] * (1 - P[:, k]))) @ Z / rows
+        hessian += np.diag(ridge)
+        units = 1 / np.sqrt(hessian.diagonal() + 1e-300)
+        scaled = hessian * units * units[:, None] + 1e-12 * np.eye(len(units))
+        step = (units * np.linalg.solve(scaled, units * gradient)).reshape(W.shape)
+        while value(W - step) > value(W) + 1e-15:
+            step /= 2
+        W = W - step
+    return W[:, :-1], W[:, -1] - W[:, :-1] @ centre
