@@ -35,6 +35,7 @@ def optimize(network: Network) -> Network:
         [
             _merge_reshapes,
             _merge_transposes,
+            _find_channel_shuffle,
             _compute_before_rearranging,
             _absorb_padding,
             _absorb_scale_and_shift,
@@ -275,6 +276,23 @@ def _merge_transposes(layer: Layer, graph: Rewriter) -> Replacement:
     if moved == sorted(moved):
         return [Reshape(inputs=layer.inputs, output=layer.output, shape=layer.shape)]
     return None
+
+
+def _find_channel_shuffle(layer: Layer, graph: Rewriter) -> Replacement:
+    """ShuffleNet splits the channels into groups, swaps the two new axes and joins them again."""
+    swap = graph.producers.get(layer.inputs[0])
+    if not isinstance(layer, Reshape) or not isinstance(swap, Transpose):
+        return None
+    split = graph.producers.get(swap.inputs[0])
+    if not isinstance(split, Reshape) or graph.shapes[split.inputs[0]] != layer.shape:
+        return None
+    swaps_first_two = swap.order == (1, 0, *range(2, len(swap.order)))
+    if not swaps_first_two or math.prod(split.shape[:2]) != layer.shape[0]:
+        return None
+    indices = tuple(np.arange(layer.shape[0]).reshape(split.shape[:2]).T.ravel().tolist())
+    return [
+        Gather(inputs=split.inputs, output=layer.output, shape=layer.shape, axis=0, indices=indices)
+    ]
 
 
 def _compute_before_rearranging(layer: Layer, graph: Rewriter) -> Replacement:

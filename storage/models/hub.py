@@ -68,7 +68,7 @@ def _cached_or_downloaded(model_id: str, name: str) -> Location | None:
             f"{model_id} is not a file or folder, and Hugging Face gave no model of that name. "
             "Check the spelling and the connection; a private model needs `hf auth login`."
         ) from error
-    except OSError as error:
+    except Exception as error:  # Its HTTP library, and so its errors, vary with its version.
         raise RunError(f"Could not download {name} of {model_id}: {error}") from error
 
 

@@ -6,9 +6,15 @@ A setting that changes the arithmetic but not the weights is typed as the one va
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from gatewright.storage.models.preprocessing import Interpolation, Positive, Preprocessing
+from gatewright.storage.models.preprocessing import (
+    Deviations,
+    Interpolation,
+    Means,
+    Positive,
+    Preprocessing,
+)
 from gatewright.storage.models.resnet import Block, Plan, Unit
 
 _BASIC, _BOTTLENECK = (3, 3), (1, 3, 1)
@@ -38,8 +44,6 @@ _RESAMPLING: tuple[Interpolation, ...] = (
 )
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
-Means = Annotated[tuple[FiniteFloat, ...], Field(min_length=1)]
-Deviations = Annotated[tuple[Positive, ...], Field(min_length=1)]
 
 
 def _in_order(names: dict[int, str]) -> tuple[str, ...]:

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Means = Annotated[tuple[FiniteFloat, ...], Field(min_length=1)]
+Deviations = Annotated[tuple[Positive, ...], Field(min_length=1)]
 
 
 class Preprocessing(BaseModel):
@@ -25,9 +27,9 @@ class Preprocessing(BaseModel):
     interpolation: Interpolation = "bilinear"
     scale: Positive = 1.0
     """Multiplies pixels, which run from 0 to 255."""
-    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1)] = (0.0,)
+    mean: Means = (0.0,)
     """One value, or one for each channel in the order that the network takes them."""
-    std: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1.0,)
+    std: Deviations = (1.0,)
     bgr: bool = False
     """Whether the network takes blue first."""
 

@@ -36,11 +36,11 @@ def load_onnx(location: Location, source: str, size: tuple[int, int] | None) -> 
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         proto = onnx.ModelProto()
-    if not proto.graph.output or not (proto.opset_import or proto.ir_version < 3):
+    if not _is_whole(proto):
         if content.startswith(b"version https://git-lfs"):
             raise DamagedDataError(f"{source} is a Git LFS pointer. Fetch it with `git lfs pull`.")
         raise DamagedDataError(
-            f"{source} is not an ONNX model, or is cut short. "
+            f"{source} is not an ONNX model, or is damaged. "
             "Export the model to ONNX, or copy the file again."
         )
     del content
@@ -71,6 +71,13 @@ def import_onnx(proto: onnx.ModelProto, source: str, size: tuple[int, int] | Non
         channels_last=settled.channels_last,
         takes_bytes=image.type.tensor_type.elem_type == onnx.TensorProto.UINT8,
     )
+
+
+def _is_whole(proto: onnx.ModelProto) -> bool:
+    """Protobuf also parses a file cut between two fields, and gives garbled text as bytes."""
+    has_opset = bool(proto.opset_import) or proto.ir_version < 3
+    names = (name for node in proto.graph.node for name in (node.op_type, *node.output))
+    return bool(proto.graph.output) and has_opset and all(isinstance(name, str) for name in names)
 
 
 def _stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

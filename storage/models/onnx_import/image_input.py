@@ -36,8 +36,8 @@ def find_input(
     element_type = inputs[0].type.tensor_type.elem_type
     if element_type not in (*FLOAT_TYPES, TensorProto.UINT8):
         raise InputError(
-            f"{source}: the input {inputs[0].name!r} is {TensorProto.DataType.Name(element_type)}. "
-            "Export the model with an input of floats or uint8."
+            f"{source}: the input {inputs[0].name!r} holds neither floats nor uint8. "
+            "Export the model with one of those as its input."
         )
     return inputs[0]
 

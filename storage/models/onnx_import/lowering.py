@@ -28,6 +28,8 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 _READ_SHAPES_ONLY = ("Shape", "Size")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+# How NumPy and onnx report a node's impossible shapes, axes, types and sizes.
+_NODE_FAULTS = (ValueError, LookupError, TypeError, MemoryError, onnx.checker.ValidationError)
 
 
 def needed_nodes(graph: onnx.GraphProto, source: str) -> list[onnx.NodeProto]:
@@ -102,8 +104,7 @@ class Lowering:
                 self._visit(node)
                 if missing := read.intersection(node.output) - self._values.keys():
                     raise ValueError(f"its extra output {min(missing)!r} is not supported")
-            # NumPy and onnx report a node's bad shapes, axes and types with these.
-            except (ValueError, IndexError, TypeError, onnx.checker.ValidationError) as error:
+            except _NODE_FAULTS as error:
                 cause = str(error).partition("\n")[0].rstrip(". ")
                 raise InputError(
                     f"{source}: cannot run {node.op_type} node "

@@ -162,14 +162,14 @@ def check_random_graph(run, seed):
     assert relative_error(actual, peer_answers(proto, images)) < TOLERANCE, f"seed {seed}"
 
 
-@on_devices(range(12), quick=[0])
+@on_devices(range(30), quick=[0])
 def test_random_graphs(run, case):
     check_random_graph(run, case)
 
 
 @pytest.mark.parametrize("run", ["reference"], indirect=True)
 def test_many_random_graphs(run):
-    for seed in range(12, 200):
+    for seed in range(30, 200):
         check_random_graph(run, seed)
 
 

@@ -63,6 +63,10 @@ def test_transposes_and_reshapes_between_convolutions_cancel():
     ]
 
 
+def test_a_channel_shuffle_is_one_move():
+    assert layers_of(onnx_families.shufflenet_v2())[4:6] == ["concat axis 0", "gather axis 0"]
+
+
 def test_a_tensor_with_two_readers_is_not_absorbed():
     g = Graph([1, 4, 6, 6])
     x = g.convolution("x", 4, 4, 1)

@@ -83,12 +83,15 @@ def test_the_published_configs_give_preprocessing_and_class_names():
     assert microsoft.preprocessing == Preprocessing(
         resize=256,
         crop=(224, 224),
+        crop_rounding="down",
         interpolation="bicubic",
         scale=1 / 255,
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
-    assert timm.preprocessing == microsoft.preprocessing.model_copy(update={"resize": 235})
+    assert timm.preprocessing == microsoft.preprocessing.model_copy(
+        update={"resize": 235, "crop_rounding": "nearest"}
+    )
     assert (microsoft.class_names[340], timm.class_names) == ("zebra", None)
     assert microsoft.features().network.output_shape == (2048,)
 
@@ -142,7 +145,8 @@ def test_a_folder_gives_its_class_names_and_preprocessing(tmp_path):
     assert load_model(tmp_path).preprocessing is None
     processor = {"size": {"shortest_edge": 384}, "do_normalize": False, "resample": 2}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor), "utf-8-sig")
-    assert load_model(tmp_path).preprocessing == Preprocessing(crop=(384, 384), scale=1 / 255)
+    stretched = Preprocessing(crop=(384, 384), crop_rounding="down", scale=1 / 255)
+    assert load_model(tmp_path).preprocessing == stretched
 
 
 def test_a_stride_in_the_first_convolution_is_followed(tmp_path):

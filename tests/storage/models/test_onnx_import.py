@@ -1,5 +1,8 @@
 """ONNX files as people have them, and those that must be refused."""
 
+import re
+from pathlib import Path
+
 import fsspec
 import numpy as np
 import onnx
@@ -10,6 +13,7 @@ from gatewright.kernels.network.reference import run_network
 from gatewright.storage.errors import DamagedDataError, InputError
 from gatewright.storage.models.loading import load_model
 from gatewright.storage.models.onnx_import.files import import_onnx
+from gatewright.storage.models.onnx_import.lowering import OPERATORS
 from support import onnx_families
 from support.onnx_models import TOLERANCE, Graph, peer_answers, random_images, relative_error
 
@@ -266,11 +270,12 @@ def test_external_data_outside_the_folder_is_refused(tmp_path):
         load_model(tmp_path / "inner/model.onnx")
 
 
-def test_a_file_cut_short_anywhere_is_refused(tmp_path):
+def test_a_file_cut_short_or_garbled_is_refused(tmp_path):
     content = small_model().SerializeToString()
-    for length in (*range(0, len(content), 97), *range(len(content) - 12, len(content))):
-        (tmp_path / "model.onnx").write_bytes(content[:length])
-        with pytest.raises(DamagedDataError, match="not an ONNX model, or is cut short"):
+    lengths = (*range(0, len(content), 97), *range(len(content) - 12, len(content)))
+    for damaged in (content.replace(b"Relu", b"Re\xffu"), *(content[:n] for n in lengths)):
+        (tmp_path / "model.onnx").write_bytes(damaged)
+        with pytest.raises(DamagedDataError, match="not an ONNX model, or is damaged"):
             load_model(tmp_path / "model.onnx")
 
 
@@ -300,3 +305,9 @@ def test_wrong_metadata_is_refused(key, value, cause):
     helper.set_model_props(proto, {key: value})
     with pytest.raises(InputError, match=cause):
         import_onnx(proto, "model")
+
+
+def test_the_manual_lists_exactly_the_supported_operators():
+    manual = (Path(__file__).parents[3] / "docs/models.md").read_text()
+    table = manual.partition("### Operators")[2].partition("Other standard")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == OPERATORS.keys()
