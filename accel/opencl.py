@@ -43,6 +43,17 @@ class Runtime:
         with self.explaining(f"allocate {size_bytes:,} bytes"):
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(1, size_bytes))
 
+    def pinned_zeros(self, count: int, dtype: type[np.generic]) -> npt.NDArray[Any]:
+        """A host array that a GPU copies to and from directly, several times faster."""
+        size_bytes = count * np.dtype(dtype).itemsize
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        with self.explaining(f"allocate {size_bytes:,} bytes on the host"):
+            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size_bytes)
+            array: npt.NDArray[Any]
+            array, _ = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (count,), dtype)
+        array.fill(0)
+        return array
+
     def upload(self, array: npt.NDArray[Any]) -> cl.Buffer:
         buffer = self.allocate(array.nbytes)
         self.write(buffer, array)
@@ -53,6 +64,11 @@ class Runtime:
             cl.enqueue_copy(
                 self.queue, buffer, np.ascontiguousarray(array), dst_offset=offset_bytes
             )
+
+    def start_write(self, buffer: cl.Buffer, array: npt.NDArray[Any]) -> cl.Event:
+        """Queue a copy. Dropping the event waits for it; leave `array` alone until then."""
+        with self.explaining(f"take {array.nbytes:,} bytes"):
+            return cl.enqueue_copy(self.queue, buffer, array, is_blocking=False)
 
     def read(self, buffer: cl.Buffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
         """Wait for the queued work, then fill `into`."""

@@ -7,7 +7,7 @@ import pyopencl as cl
 
 from gatewright.accel.gradient.packs import Pack
 from gatewright.accel.opencl import Runtime
-from gatewright.kernels.logistic.plan import FusedPlan, KernelPlan, TwoPassPlan
+from gatewright.kernels.logistic.plan import FusedPlan, KernelPlan, TwoPassPlan, round_up
 
 # Very large models get fewer slots than there are cores, rather than more memory than this.
 SLOTS_BYTES = 2 << 30
@@ -102,14 +102,28 @@ class TwoPassLauncher:
         self._logits = runtime.kernel(text, "logits")
         self._residuals = runtime.kernel(text, "residuals")
         self._gradient = runtime.kernel(text, "gradient")
-        self._scores = runtime.allocate(0)
+        self._store_coefficients = runtime.kernel(text, "store_coefficients")
+        self._coefficient_count = plan.problem.outputs * plan.padded_features
+        self._coefficients = runtime.allocate(self._coefficient_count * plan.factor_bytes)
+        # These grow with the packs, up to a span.
+        self._room_rows = 0
+        self._scores = self._residual_lines = runtime.allocate(0)
 
     def add(self, pack: Pack, parameters: cl.Buffer, slot_sums: cl.Buffer) -> None:
-        edges = pack.block_edges
-        span_rows = min(self._plan.span_rows, int(edges[-1]))
-        scores_bytes = 4 * self._plan.row_scores * span_rows
-        if self._scores.size < scores_bytes:
-            self._scores = self._runtime.allocate(scores_bytes)
+        plan, runtime, edges = self._plan, self._runtime, pack.block_edges
+        span_rows = min(plan.span_rows, int(edges[-1]))
+        if span_rows > self._room_rows:
+            logit_count = span_rows * plan.problem.outputs
+            self._scores = runtime.allocate(4 * plan.segments * logit_count)
+            self._residual_lines = runtime.allocate(plan.factor_bytes * logit_count)
+            self._room_rows = span_rows
+        runtime.launch(
+            self._store_coefficients,
+            (round_up(self._coefficient_count, plan.group_items),),
+            (plan.group_items,),
+            parameters,
+            self._coefficients,
+        )
         first = 0
         while first < pack.block_count:
             end = int(np.searchsorted(edges, int(edges[first]) + span_rows, "right")) - 1
@@ -129,7 +143,7 @@ class TwoPassLauncher:
             pack.values,
             first_row,
             rows,
-            parameters,
+            self._coefficients,
             self._scores,
         )
         launch(
@@ -142,6 +156,7 @@ class TwoPassLauncher:
             rows,
             parameters,
             self._scores,
+            self._residual_lines,
             slot_sums,
         )
         launch(
@@ -153,7 +168,7 @@ class TwoPassLauncher:
             np.int32(blocks.start),
             first_row,
             rows,
-            self._scores,
+            self._residual_lines,
             self._scale,
             slot_sums,
         )

@@ -8,7 +8,7 @@ import numpy as np
 from gatewright.accel.gradient.launchers import launcher_for
 from gatewright.accel.gradient.packs import Pack, load_packs, packed_bytes
 from gatewright.accel.opencl import Runtime
-from gatewright.kernels.logistic.exact_sums import LOSS_WORDS, Sums, zero_sums
+from gatewright.kernels.logistic.exact_sums import LOSS_WORDS, Sums
 from gatewright.kernels.logistic.plan import GpuPlan, KernelPlan, round_up
 from gatewright.kernels.logistic.problem import Floats, Rows
 
@@ -16,14 +16,16 @@ from gatewright.kernels.logistic.problem import Floats, Rows
 class OpenCLEngine:
     """Moves parameters in and sums out. What runs in between is the plan's launcher's affair."""
 
+    gives_loss = True
+
     def __init__(self, runtime: Runtime, plan: KernelPlan, cores: int) -> None:
         self.problem = plan.problem
         self._runtime = runtime
         self._plan = plan
         self._launcher = launcher_for(runtime, plan, cores)
         self._collect = runtime.kernel(plan.program_text(), "collect_slots")
-        self._host_parameters = np.zeros(plan.parameter_floats, np.float32)
-        self._host_sums = np.zeros(plan.slot_words, np.int64)
+        self._host_parameters = runtime.pinned_zeros(plan.parameter_floats, np.float32)
+        self._host_sums = runtime.pinned_zeros(plan.slot_words, np.int64)
         self._parameters = runtime.upload(self._host_parameters)
         self._sums = runtime.upload(self._host_sums)
         self._slot_sums = runtime.upload(np.zeros(self._launcher.slots * plan.slot_words, np.int64))
@@ -43,29 +45,31 @@ class OpenCLEngine:
 
     def sums(self, handles: Sequence[Pack], parameters: Floats) -> Sums:
         plan = self._plan
-        self._write_parameters(parameters)
+        self._lay_out(parameters)
+        writing = self._runtime.start_write(self._parameters, self._host_parameters)
         for pack in handles:
             self._launcher.add(pack, self._parameters, self._slot_sums)
         group = plan.group_items if isinstance(plan, GpuPlan) else 1
         items = round_up(math.ceil(plan.slot_words / plan.collect_words), group)
         slots = np.int32(self._launcher.slots)
         self._runtime.launch(self._collect, (items,), (group,), self._slot_sums, slots, self._sums)
-        return self._read_sums()
+        sums = self._read_sums()
+        writing.wait()
+        return sums
 
-    def _write_parameters(self, parameters: Floats) -> None:
+    def _lay_out(self, parameters: Floats) -> None:
         outputs, features = self.problem.outputs, self.problem.features
         coefficients = self._host_parameters[:-outputs].reshape(outputs, -1)
         with np.errstate(over="ignore"):  # the kernel reports an infinite loss
             coefficients[:, :features] = parameters[:, :-1]
             self._host_parameters[-outputs:] = parameters[:, -1]
-        self._runtime.write(self._parameters, self._host_parameters)
 
     def _read_sums(self) -> Sums:
         self._runtime.read(self._sums, self._host_sums)
         outputs, features = self.problem.outputs, self.problem.features
         loss_at = self._plan.parameter_floats
         padded = self._host_sums[: loss_at - outputs].reshape(outputs, -1)
-        sums = zero_sums(self.problem)
+        sums = np.empty(math.prod(self.problem.shape) + LOSS_WORDS, np.int64)
         gradient = sums[:-LOSS_WORDS].reshape(self.problem.shape)
         gradient[:, :-1] = padded[:, :features]
         gradient[:, -1] = self._host_sums[loss_at - outputs : loss_at]

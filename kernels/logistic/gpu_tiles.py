@@ -18,7 +18,7 @@ CHUNK_FLOATS = 4
 FUSED_BLOCK_ROWS = 512
 TWO_PASS_BLOCK_ROWS = 2048
 SEGMENT_FEATURES = 2048
-SCORES_BYTES = 256 << 20
+SPAN_BYTES = 512 << 20
 
 # For devices that report 0.
 ASSUMED_LOCAL_BYTES = 16 << 10
@@ -31,6 +31,7 @@ class FusedTiles(NamedTuple):
     warps: int
     tile_rows: int
     stages: int
+    parts: int = 1
 
 
 class TwoPassTiles(NamedTuple):
@@ -61,10 +62,11 @@ def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan
     warps = min(_power_of_two_above(max(feature_steps / 4, output_steps)), most_warps)
     held_steps = math.ceil(feature_steps / warps) * output_steps
     if held_steps <= most_steps and output_steps <= most_output_steps:
-        for tile_rows in (32, 16):
-            yield fused_plan(
-                problem, target, FusedTiles(warps, tile_rows, 2 if tensor_cores else 1)
-            )
+        # A tile's residuals are held in registers too.
+        for tile_rows in (32, 16) if 2 * output_steps <= most_output_steps else (16,):
+            yield fused_plan(problem, target, FusedTiles(warps, tile_rows, 1 + tensor_cores))
+        if tensor_cores and feature_steps >= 2 * warps:
+            yield fused_plan(problem, target, FusedTiles(warps, 16, stages=3, parts=2))
 
     most_outputs = most_output_steps * STEP_OUTPUTS
     for warps in (4, 2, 1):
@@ -75,19 +77,18 @@ def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
-    warps, tile_rows, stages = tiles
+    warps, tile_rows, stages, parts = tiles
     features = round_up(problem.features, STEP)
-    outputs = round_up(problem.outputs, STEP_OUTPUTS)
-    value_stride = _value_stride(problem, features)
-    coefficient_stride = _coefficient_stride(problem, features)
-    share_stride = _stride(outputs // CHUNK_FLOATS, 2)
-    residual_stride = _stride(tile_rows // CHUNK_FLOATS, 2)
+    part_steps = math.ceil(features / STEP / parts)
+    value_stride = _value_stride(problem, part_steps * STEP)
+    coefficient_stride = _factor_stride(target, features)
+    residual_stride = _factor_stride(target, tile_rows)
+    share_stride = _stride(round_up(problem.outputs, STEP_OUTPUTS) // CHUNK_FLOATS, 2)
     local_bytes = CHUNK_BYTES * (
         stages * tile_rows * value_stride
         + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
-        + problem.outputs * coefficient_stride
-        + min(warps, features // STEP) * tile_rows * share_stride
-        + outputs * residual_stride
+        + problem.outputs * (coefficient_stride + residual_stride)
+        + min(warps, part_steps) * tile_rows * share_stride
     )
     # A group that fills a multiprocessor stays for many blocks, as nothing would hide its start.
     stays = 2 * local_bytes > _local_bytes(target) and _has_tensor_cores(target)
@@ -96,8 +97,10 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
         headers=_headers(problem, target),
         source="logistic/gradient_gpu_fused.cl",
         tiles={
+            "STEP_FACTOR_CHUNKS": _step_factor_chunks(target),
             "WARPS": warps,
             "TILE_ROWS": tile_rows,
+            "PARTS": parts,
             "STAGES": stages,
             "VALUE_STRIDE": value_stride,
             "COEFFICIENT_STRIDE": coefficient_stride,
@@ -125,36 +128,33 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
     tile_features = gradient_warps * warp_lines
     # Many outputs already give many groups, and would make segments costly to store.
     segments = math.ceil(features / (SEGMENT_FEATURES * output_tiles))
-    segment_features = round_up(math.ceil(features / segments), 2 * depth)
+    segment_features = round_up(math.ceil(features / segments), depth)
     segments = math.ceil(features / segment_features)
 
     value_stride = _value_stride(problem, depth)
-    coefficient_stride = _coefficient_stride(problem, depth)
     transposed_stride = _value_stride(problem, tile_features)
-    residual_stride = _stride(depth // CHUNK_FLOATS, 2)
-    stage_chunks = max(
-        tile_rows * value_stride + tile_outputs * coefficient_stride,
-        depth * transposed_stride + tile_outputs * residual_stride,
-    )
-    row_scores = segments * problem.outputs
-    span_rows = max(SCORES_BYTES // (4 * row_scores) // tile_rows, 1) * tile_rows
+    factor_stride = _factor_stride(target, depth)
+    value_chunks = max(tile_rows * value_stride, depth * transposed_stride)
+    stage_chunks = value_chunks + tile_outputs * factor_stride
+    factor_bytes = _step_factor_chunks(target) * CHUNK_BYTES // STEP
+    row_bytes = problem.outputs * (4 * segments + factor_bytes)
+    span_rows = max(SPAN_BYTES // row_bytes // tile_rows, 1) * tile_rows
     return TwoPassPlan(
         problem=problem,
         headers=_headers(problem, target),
         source="logistic/gradient_gpu_two_pass.cl",
         tiles={
+            "STEP_FACTOR_CHUNKS": _step_factor_chunks(target),
             "WARP_STEPS": warp_steps,
             "TILE_ROWS": tile_rows,
             "TILE_FEATURES": tile_features,
             "TILE_OUTPUTS": tile_outputs,
-            "DEPTH_FEATURES": depth,
-            "DEPTH_ROWS": depth,
+            "DEPTH": depth,
             "SEGMENT_FEATURES": segment_features,
             "STAGES": stages,
             "VALUE_STRIDE": value_stride,
-            "COEFFICIENT_STRIDE": coefficient_stride,
             "TRANSPOSED_STRIDE": transposed_stride,
-            "RESIDUAL_STRIDE": residual_stride,
+            "FACTOR_STRIDE": factor_stride,
         },
         padded_features=features,
         row_multiple=tile_rows,
@@ -162,7 +162,8 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
         local_bytes=stages * stage_chunks * CHUNK_BYTES,
         group_items=max(tile_rows, warps * WARP_ITEMS),
         span_rows=span_rows,
-        row_scores=row_scores,
+        segments=segments,
+        factor_bytes=factor_bytes,
         logit_items=warps * WARP_ITEMS,
         logit_groups=output_tiles * segments,
         gradient_items=gradient_warps * WARP_ITEMS,
@@ -196,8 +197,12 @@ def _value_stride(problem: Problem, features: int) -> int:
     return _stride(features // (CHUNK_BYTES if problem.row_type == "uint8" else CHUNK_FLOATS), 1)
 
 
-def _coefficient_stride(problem: Problem, features: int) -> int:
-    return _stride(features // CHUNK_FLOATS, 4 if problem.row_type == "uint8" else 1)
+def _step_factor_chunks(target: Target) -> int:
+    return 6 if _has_tensor_cores(target) else STEP // CHUNK_FLOATS
+
+
+def _factor_stride(target: Target, factors: int) -> int:
+    return _stride(factors // STEP * _step_factor_chunks(target), 1)
 
 
 def _stride(chunks: int, read_together: int) -> int:

@@ -7,19 +7,24 @@
 //     gradient  [16 features][8 outputs] = values' [16 features][16 rows] * residuals
 //
 // One of the gradient_gpu_product_*.cl files supplies the step: the types Values and Factors,
-// their loaders, and `product`. A warp is eight quads of four work-items. Each work-item gets a
-// float4 of the result, in which .xy and .zw are outputs 2 * QUAD_ITEM and the next, of
+// their loaders, and `plus_term`, whose TERMS terms make up the product. Each term waits for the
+// one before, so kernels take a term of several products before the next term of any.
+//
+// A warp is eight quads of four work-items. Each work-item gets a float4 of the result, in which
+// .xy and .zw are outputs 2 * QUAD_ITEM and the next, of
 //
 //     logits    rows QUAD and QUAD + 8
 //     gradient  features 2 * QUAD and 2 * QUAD + 1
 //
-// Factors lie in local memory output by output. Strides count chunks of 16 bytes.
+// Factors are used many times, so `store_coefficient` and `store_residual` put them into
+// FACTOR_SPACE in the form that the step wants: a line for each output, with STEP_FACTOR_CHUNKS
+// for each 16 factors. Strides count chunks of 16 bytes.
 
 #define STEP 16
 #define STEP_OUTPUTS 8
 #define ITEM ((int)get_local_id(0))
-#define WARP (ITEM / 32)
-#define LANE (ITEM % 32)
+#define WARP (ITEM >> 5)
+#define LANE (ITEM & 31)
 #define QUAD (LANE / 4)
 #define QUAD_ITEM (LANE % 4)
 
@@ -28,7 +33,13 @@ typedef uint4 Chunk;
 #define CHUNK_VALUES (BYTE_ROWS ? 16 : 4)
 #define ROW_CHUNKS (PADDED_FEATURES / CHUNK_VALUES)
 #define STEP_VALUE_CHUNKS (STEP / CHUNK_VALUES)
-#define STEP_FACTOR_CHUNKS (STEP / CHUNK_FLOATS)
+#define FEATURE_STEPS (PADDED_FEATURES / STEP)
+
+#if FACTORS_STAY_ON_CHIP
+#define FACTOR_SPACE __local
+#else
+#define FACTOR_SPACE __global
+#endif
 
 // Starts copying `lines` x `width` chunks, shared among `items` work-items. Whatever lies beyond
 // `lines_left` or `width_left` becomes zeros. A power of two of work-items goes along each line,
@@ -81,7 +92,8 @@ INLINE void add_loss(__global long *sums, float loss) {
 INLINE void add_gradient(__global long *sums, int first_feature, int first_output, float4 gradient,
                          float scale) {
     const int output = first_output + 2 * QUAD_ITEM;
-    __global long *at = sums + (size_t)output * PADDED_FEATURES + first_feature + 2 * QUAD;
+    __global long *own = sums + ((size_t)(2 * QUAD_ITEM) * PADDED_FEATURES + 2 * QUAD);
+    __global long *at = own + first_feature + (size_t)first_output * PADDED_FEATURES;
     if (output < OUTPUTS) {
         add_fixed_point(at, gradient.x, scale);
         add_fixed_point(at + 1, gradient.z, scale);

@@ -10,15 +10,17 @@
 // Constants, from gpu_tiles.py:
 //   WARPS       in a work-group; a power of two
 //   TILE_ROWS   16 or 32
-//   STAGES      tiles in local memory at once
+//   PARTS       1, or 2 to cut tiles down the middle when two whole ones do not fit
+//   STAGES      parts in local memory at once; at least PARTS
 //   *_STRIDE    chunks from one line of a local array to the next
 
 #define ITEMS (32 * WARPS)
 #define ROW_STEPS (TILE_ROWS / STEP)
-#define FEATURE_STEPS (PADDED_FEATURES / STEP)
 #define OUTPUT_STEPS ((OUTPUTS + STEP_OUTPUTS - 1) / STEP_OUTPUTS)
-#define WARP_STEPS ((FEATURE_STEPS + WARPS - 1) / WARPS)
-#define SHARES (WARPS < FEATURE_STEPS ? WARPS : FEATURE_STEPS)
+#define PART_STEPS ((FEATURE_STEPS + PARTS - 1) / PARTS)
+#define TURNS ((PART_STEPS + WARPS - 1) / WARPS)
+#define CHAINED_TURNS 4
+#define SHARES (WARPS < PART_STEPS ? WARPS : PART_STEPS)
 #define ROW_ITEMS (ITEMS / TILE_ROWS)
 #define ITEM_OUTPUTS ((OUTPUTS + ROW_ITEMS - 1) / ROW_ITEMS)
 #define OWN_ROW (ITEM / ROW_ITEMS)
@@ -26,12 +28,12 @@
 
 typedef struct {
     Chunk values[TILE_ROWS * VALUE_STRIDE];
+    // Only in a tile's last part.
     int labels[TILE_ROWS];
     float weights[TILE_ROWS];
-} Tile;
+} Stage;
 
 typedef float LogitShare[TILE_ROWS][SHARE_STRIDE * CHUNK_FLOATS];
-typedef float ResidualLine[RESIDUAL_STRIDE * CHUNK_FLOATS];
 
 // A place in this work-group's sequence of tiles, which runs on from block to block.
 typedef struct {
@@ -44,17 +46,26 @@ INLINE Cursor start_of_block(int block, __global const int2 *blocks, int block_c
     return cursor;
 }
 
-// Starts copying the tile at `cursor`, if there is one, and returns the place of the next.
-INLINE Cursor fetch_tile(__local Tile *tile, Cursor cursor, __global const Chunk *values,
-                         __global const int *labels, __global const float *weights,
-                         __global const int2 *blocks, int block_count) {
+INLINE int steps_of(const int part) {
+    return part == PARTS - 1 ? FEATURE_STEPS - part * PART_STEPS : PART_STEPS;
+}
+
+// Starts copying a part of the tile at `cursor`, if there is one. Returns where to go on.
+INLINE Cursor fetch_part(__local Stage *stage, const int part, Cursor cursor,
+                         __global const Chunk *values, __global const int *labels,
+                         __global const float *weights, __global const int2 *blocks,
+                         int block_count) {
     if (cursor.block < block_count) {
-        start_tile_copy(tile->values, VALUE_STRIDE, values + (size_t)cursor.row * ROW_CHUNKS,
-                        ROW_CHUNKS, TILE_ROWS, ROW_CHUNKS, TILE_ROWS, ROW_CHUNKS, ITEMS);
+        const int width = steps_of(part) * STEP_VALUE_CHUNKS;
+        values += (size_t)cursor.row * ROW_CHUNKS + part * PART_STEPS * STEP_VALUE_CHUNKS;
+        start_tile_copy(stage->values, VALUE_STRIDE, values, ROW_CHUNKS, TILE_ROWS, width,
+                        TILE_ROWS, width, ITEMS);
+    }
+    if (cursor.block < block_count && part == PARTS - 1) {
         if (ITEM < TILE_ROWS / CHUNK_FLOATS) {
-            start_copy((__local Chunk *)tile->labels + ITEM,
+            start_copy((__local Chunk *)stage->labels + ITEM,
                        (__global const Chunk *)(labels + cursor.row) + ITEM, true);
-            start_copy((__local Chunk *)tile->weights + ITEM,
+            start_copy((__local Chunk *)stage->weights + ITEM,
                        (__global const Chunk *)(weights + cursor.row) + ITEM, true);
         }
         cursor.row += TILE_ROWS;
@@ -65,36 +76,59 @@ INLINE Cursor fetch_tile(__local Tile *tile, Cursor cursor, __global const Chunk
     return cursor;
 }
 
-// Whether this warp has a `turn`th step of features. Only the last turn can fall short.
-INLINE bool has_turn(const int turn) {
-    return (turn + 1) * WARPS <= FEATURE_STEPS || turn * WARPS + WARP < FEATURE_STEPS;
+// Whether this warp has a `turn`th step in a part. The compiler can tell for all turns but one.
+INLINE bool has_turn(const int part, const int turn) {
+    const int steps_left = steps_of(part) - turn * WARPS;
+    return steps_left >= WARPS || (steps_left > 0 && WARP < steps_left);
 }
 
-INLINE void share_logits(__local const Chunk *values, __local const Chunk *coefficients,
-                         __local LogitShare *shares) {
-    float4 logits[ROW_STEPS][OUTPUT_STEPS] = {{0.0f}};
+INLINE void load_all_outputs(__local const Chunk *lines, const int stride, Factors *factors) {
 #pragma unroll
-    for (int turn = 0; turn < WARP_STEPS; turn++) {
-        if (!has_turn(turn))
-            break;
-        const int step = turn * WARPS + WARP;
-        Values rows[ROW_STEPS];
+    for (int o = 0; o < OUTPUT_STEPS; o++)
+        factors[o] =
+            load_factors(lines + o * STEP_OUTPUTS * stride, stride, OUTPUTS - o * STEP_OUTPUTS);
+}
+
+INLINE void chain_all_outputs(Values values, const Factors *factors, float4 *chain) {
+#pragma unroll
+    for (int term = 0; term < TERMS; term++)
+#pragma unroll
+        for (int o = 0; o < OUTPUT_STEPS; o++)
+            chain[o] = plus_term(term, values, factors[o], chain[o]);
+}
+
+INLINE void chain_logits(__local const Chunk *values, __local const Chunk *coefficients,
+                         float4 chain[ROW_STEPS][OUTPUT_STEPS]) {
+    Factors factors[OUTPUT_STEPS];
+    load_all_outputs(coefficients, COEFFICIENT_STRIDE, factors);
+#pragma unroll
+    for (int r = 0; r < ROW_STEPS; r++)
+        chain_all_outputs(load_values(values + r * STEP * VALUE_STRIDE, VALUE_STRIDE), factors,
+                          chain[r]);
+}
+
+INLINE void add_part_logits(const int part, __local const Chunk *values,
+                            __local const Chunk *coefficients,
+                            float4 logits[ROW_STEPS][OUTPUT_STEPS]) {
+    values += WARP * STEP_VALUE_CHUNKS;
+    coefficients += (part * PART_STEPS + WARP) * STEP_FACTOR_CHUNKS;
+#pragma unroll
+    for (int first = 0; first < TURNS; first += CHAINED_TURNS) {
+        float4 chain[ROW_STEPS][OUTPUT_STEPS] = {{0.0f}};
+#pragma unroll
+        for (int turn = first; turn < first + CHAINED_TURNS; turn++)
+            if (has_turn(part, turn))
+                chain_logits(values + turn * WARPS * STEP_VALUE_CHUNKS,
+                             coefficients + turn * WARPS * STEP_FACTOR_CHUNKS, chain);
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++)
-            rows[r] = load_values(values + r * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS,
-                                  VALUE_STRIDE);
 #pragma unroll
-        for (int o = 0; o < OUTPUT_STEPS; o++) {
-            const Factors factors = load_coefficients(
-                coefficients + o * STEP_OUTPUTS * COEFFICIENT_STRIDE + step * STEP_FACTOR_CHUNKS,
-                COEFFICIENT_STRIDE, OUTPUTS - o * STEP_OUTPUTS);
-#pragma unroll
-            for (int r = 0; r < ROW_STEPS; r++)
-                logits[r][o] += product(rows[r], factors);
-        }
+            for (int o = 0; o < OUTPUT_STEPS; o++)
+                logits[r][o] = part + first == 0 ? chain[r][o] : logits[r][o] + chain[r][o];
     }
-    if (!has_turn(0))
-        return;
+}
+
+INLINE void share_logits(float4 logits[ROW_STEPS][OUTPUT_STEPS], __local LogitShare *shares) {
 #pragma unroll
     for (int r = 0; r < ROW_STEPS; r++)
 #pragma unroll
@@ -164,42 +198,35 @@ INLINE float to_residuals(float *logits, int label, float weight, __local float 
 }
 #endif
 
-INLINE void store_own_outputs(__local ResidualLine *residuals, const float *own) {
+INLINE void add_part_gradient(const int part, __local const Chunk *values,
+                              Factors residuals[ROW_STEPS][OUTPUT_STEPS],
+                              float4 gradient[TURNS][OUTPUT_STEPS]) {
+    values += WARP * STEP_VALUE_CHUNKS;
 #pragma unroll
-    for (int k = 0; k < ITEM_OUTPUTS; k++)
-        if (FIRST_OWN_OUTPUT + k < OUTPUTS)
-            residuals[FIRST_OWN_OUTPUT + k][OWN_ROW] = own[k];
-}
-
-INLINE void add_tile_gradient(__local const Chunk *values, __local const Chunk *residuals,
-                              float4 gradient[WARP_STEPS][OUTPUT_STEPS]) {
+    for (int turn = 0; turn < TURNS; turn++) {
+        if (!has_turn(part, turn))
+            break;
+        float4 chain[OUTPUT_STEPS] = {0.0f};
 #pragma unroll
-    for (int r = 0; r < ROW_STEPS; r++) {
-        Factors factors[OUTPUT_STEPS];
+        for (int r = 0; r < ROW_STEPS; r++) {
+            const Values columns = load_transposed_values(
+                values + r * STEP * VALUE_STRIDE + turn * WARPS * STEP_VALUE_CHUNKS, VALUE_STRIDE);
+            chain_all_outputs(columns, residuals[r], chain);
+        }
 #pragma unroll
         for (int o = 0; o < OUTPUT_STEPS; o++)
-            factors[o] = load_residuals(
-                residuals + o * STEP_OUTPUTS * RESIDUAL_STRIDE + r * STEP_FACTOR_CHUNKS,
-                RESIDUAL_STRIDE);
-#pragma unroll
-        for (int turn = 0; turn < WARP_STEPS; turn++) {
-            if (!has_turn(turn))
-                break;
-            const int step = turn * WARPS + WARP;
-            const Values columns = load_transposed_values(
-                values + r * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS, VALUE_STRIDE);
-#pragma unroll
-            for (int o = 0; o < OUTPUT_STEPS; o++)
-                gradient[turn][o] += product(columns, factors[o]);
-        }
+            add_now(&gradient[turn][o], chain[o]);
     }
 }
 
 // Adds up what the work-items hold of a block's loss and intercepts' gradient.
 INLINE void add_loss_and_intercepts(__global long *sums, float loss, const float *own_gradient,
-                                    float scale, __local ResidualLine *lines,
+                                    float scale, __local LogitShare *shares,
                                     __local float *exchange) {
-    store_own_outputs(lines, own_gradient);
+#pragma unroll
+    for (int k = 0; k < ITEM_OUTPUTS; k++)
+        if (FIRST_OWN_OUTPUT + k < OUTPUTS)
+            shares[0][OWN_ROW][FIRST_OWN_OUTPUT + k] = own_gradient[k];
 #pragma unroll
     for (int mask = 1; mask < 32; mask *= 2)
         loss += from_partner(loss, mask, exchange);
@@ -209,9 +236,26 @@ INLINE void add_loss_and_intercepts(__global long *sums, float loss, const float
     for (int output = ITEM; output < OUTPUTS; output += ITEMS) {
         float sum = 0.0f;
         for (int row = 0; row < TILE_ROWS; row++)
-            sum += lines[output][row];
+            sum += shares[0][row][output];
         add_fixed_point(sums + INTERCEPTS + output, sum, scale);
     }
+}
+
+INLINE void add_block_gradient(__global long *sums, float4 gradient[PARTS][TURNS][OUTPUT_STEPS],
+                               float scale) {
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+#pragma unroll
+        for (int turn = 0; turn < TURNS; turn++)
+#pragma unroll
+            for (int o = 0; o < OUTPUT_STEPS; o++)
+                if (has_turn(part, turn))
+                    add_gradient(sums + (part * PART_STEPS + turn * WARPS) * STEP, WARP * STEP,
+                                 o * STEP_OUTPUTS, gradient[part][turn][o], scale);
+}
+
+INLINE int stage_after(int stage) {
+    return stage == STAGES - 1 ? 0 : stage + 1;
 }
 
 // `blocks` holds each block's first row and row count, both multiples of TILE_ROWS. Rows that pad
@@ -220,63 +264,77 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
 void gradient(__global const Chunk *values, __global const int *labels,
               __global const float *weights, __global const int2 *blocks, int block_count,
               __global const float *parameters, float scale, __global long *sums) {
-    __local Tile tiles[STAGES];
+    __local Stage stages[STAGES];
     __local Chunk coefficients[OUTPUTS * COEFFICIENT_STRIDE];
+    __local Chunk residual_lines[OUTPUTS * RESIDUAL_STRIDE];
     __local Chunk share_chunks[SHARES * TILE_ROWS * SHARE_STRIDE];
-    __local Chunk residual_chunks[OUTPUT_STEPS * STEP_OUTPUTS * RESIDUAL_STRIDE];
     __local float exchange[ITEMS];
     __local LogitShare *shares = (__local LogitShare *)share_chunks;
-    __local ResidualLine *residuals = (__local ResidualLine *)residual_chunks;
 
-    const int line_chunks = PADDED_FEATURES / CHUNK_FLOATS;
-    for (int i = ITEM; i < OUTPUTS * line_chunks; i += ITEMS)
-        start_copy(coefficients + i / line_chunks * COEFFICIENT_STRIDE + i % line_chunks,
-                   (__global const Chunk *)parameters + i, true);
+    Cursor ahead = start_of_block(get_group_id(0), blocks, block_count);
+#pragma unroll
+    for (int i = 0; i < STAGES; i++)
+        ahead = fetch_part(stages + i, i % PARTS, ahead, values, labels, weights, blocks,
+                           block_count);
+#pragma unroll 8
+    for (uint i = ITEM; i < INTERCEPTS; i += ITEMS)
+        store_coefficient(coefficients + i / PADDED_FEATURES * COEFFICIENT_STRIDE,
+                          i % PADDED_FEATURES, parameters[i]);
     float intercepts[ITEM_OUTPUTS];
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
         intercepts[k] = parameters[INTERCEPTS + min(FIRST_OWN_OUTPUT + k, OUTPUTS - 1)];
 
-    Cursor ahead = start_of_block(get_group_id(0), blocks, block_count);
-    for (int stage = 0; stage < STAGES; stage++)
-        ahead = fetch_tile(tiles + stage, ahead, values, labels, weights, blocks, block_count);
-
     int stage = 0;
     for (int block = get_group_id(0); block < block_count; block += get_num_groups(0)) {
-        float4 gradient[WARP_STEPS][OUTPUT_STEPS] = {{0.0f}};
+        float4 gradient[PARTS][TURNS][OUTPUT_STEPS] = {{{0.0f}}};
         float intercept_gradient[ITEM_OUTPUTS] = {0.0f};
         float loss = 0.0f;
 
         for (int rows_left = blocks[block].y; rows_left > 0; rows_left -= TILE_ROWS) {
-            __local Tile *tile = tiles + stage;
-            await_oldest_batch();
+            __local const Stage *last_part = stages + (PARTS == 1 ? stage : stage_after(stage));
+            float4 logits[ROW_STEPS][OUTPUT_STEPS];
+            AWAIT_ALL_BATCHES_BUT(STAGES - 1);
             barrier(CLK_LOCAL_MEM_FENCE);
-            share_logits(tile->values, coefficients, shares);
+            add_part_logits(0, stages[stage].values, coefficients, logits);
+#if PARTS == 2
+            AWAIT_ALL_BATCHES_BUT(STAGES - 2);
+            barrier(CLK_LOCAL_MEM_FENCE);
+            add_part_logits(1, last_part->values, coefficients, logits);
+#endif
+            if (has_turn(0, 0))
+                share_logits(logits, shares);
             barrier(CLK_LOCAL_MEM_FENCE);
 
             float own[ITEM_OUTPUTS];
             gather_logits(shares, intercepts, own);
-            const int label = tile->labels[OWN_ROW] - FIRST_CLASS - FIRST_OWN_OUTPUT;
-            loss += to_residuals(own, label, tile->weights[OWN_ROW], exchange);
-            store_own_outputs(residuals, own);
+            const int label = last_part->labels[OWN_ROW] - FIRST_CLASS - FIRST_OWN_OUTPUT;
+            loss += to_residuals(own, label, last_part->weights[OWN_ROW], exchange);
 #pragma unroll
-            for (int k = 0; k < ITEM_OUTPUTS; k++)
+            for (int k = 0; k < ITEM_OUTPUTS; k++) {
+                const int output = FIRST_OWN_OUTPUT + k;
+                if (output < OUTPUTS)
+                    store_residual(residual_lines + output * RESIDUAL_STRIDE, OWN_ROW, own[k]);
                 intercept_gradient[k] += own[k];
+            }
             barrier(CLK_LOCAL_MEM_FENCE);
 
-            add_tile_gradient(tile->values, residual_chunks, gradient);
-            barrier(CLK_LOCAL_MEM_FENCE);
-            ahead = fetch_tile(tile, ahead, values, labels, weights, blocks, block_count);
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
+            Factors residuals[ROW_STEPS][OUTPUT_STEPS];
+#pragma unroll
+            for (int r = 0; r < ROW_STEPS; r++)
+                load_all_outputs(residual_lines + r * STEP_FACTOR_CHUNKS, RESIDUAL_STRIDE,
+                                 residuals[r]);
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) {
+                add_part_gradient(part, stages[stage].values, residuals, gradient[part]);
+                barrier(CLK_LOCAL_MEM_FENCE);
+                ahead = fetch_part(stages + stage, (part + STAGES) % PARTS, ahead, values, labels,
+                                   weights, blocks, block_count);
+                stage = stage_after(stage);
+            }
         }
 
-        add_loss_and_intercepts(sums, loss, intercept_gradient, scale, residuals, exchange);
-#pragma unroll
-        for (int turn = 0; turn < WARP_STEPS; turn++)
-#pragma unroll
-            for (int o = 0; o < OUTPUT_STEPS; o++)
-                if (has_turn(turn))
-                    add_gradient(sums, (turn * WARPS + WARP) * STEP, o * STEP_OUTPUTS,
-                                 gradient[turn][o], scale);
+        add_loss_and_intercepts(sums, loss, intercept_gradient, scale, shares, exchange);
+        add_block_gradient(sums, gradient, scale);
     }
 }

@@ -4,72 +4,70 @@
 
 typedef uint4 Values;
 
+// Stored as two chunks of each.
 typedef struct {
     uint2 high, middle, low;
 } Factors;
 
-// Converts the two bytes of `word` that `selector` puts in the low half of each half-word. Read as
-// bfloat16, the bits 0x00nn are nn * 2^-133, subnormal or not; two exact products undo the factor.
-INLINE uint bytes_to_bf16(uint word, const uint selector) {
-    const uint two_to_127 = 0x7f007f00, two_to_6 = 0x42804280, minus_zero = 0x80008000;
-    uint pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(selector));
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(two_to_127), "r"(minus_zero));
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(two_to_6), "r"(minus_zero));
-    return pair;
+// Values come out of `bytes_to_bf16` this much too small, and factors make up for it.
+#define FACTOR_SCALE 64.0f
+#define EVEN_BYTES 0x4240
+#define ODD_BYTES 0x4341
+
+INLINE void store_factor(Place place, float factor) {
+    const float rest = store_bf16(place, 0, factor * FACTOR_SCALE);
+    store_bf16(place, 4, store_bf16(place, 2, rest));
 }
 
-INLINE uint even_bytes(uint word) {
-    return bytes_to_bf16(word, 0x4240);
+// For the logits, a work-item's slots are features 4 * QUAD_ITEM + 0, 2, 1 and 3.
+INLINE void store_coefficient(FACTOR_SPACE Chunk *line, uint feature, float coefficient) {
+    const Place place = {line + feature / STEP * STEP_FACTOR_CHUNKS, feature % STEP / 4,
+                         feature % 2 * 2 + feature % 4 / 2};
+    store_factor(place, coefficient);
 }
 
-INLINE uint odd_bytes(uint word) {
-    return bytes_to_bf16(word, 0x4341);
+INLINE void store_residual(FACTOR_SPACE Chunk *line, uint row, float residual) {
+    store_factor(residual_place(line, row), residual);
 }
 
-// The leading 8 bits of each of four floats, as pairs of bfloat16.
-INLINE uint2 leading_parts(float4 numbers) {
-    const uint4 bits = as_uint4(numbers);
-    uint first, second;
-    asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(first) : "r"(bits.x), "r"(bits.y));
-    asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(second) : "r"(bits.z), "r"(bits.w));
-    return (uint2)(first, second);
-}
-
-INLINE float4 after_leading_parts(float4 numbers) {
-    return numbers - as_float4(as_uint4(numbers) & 0xffff0000u);
-}
-
-INLINE Factors split_factors(float4 numbers) {
-    const float4 rest = after_leading_parts(numbers);
-    const Factors factors = {leading_parts(numbers), leading_parts(rest),
-                             leading_parts(after_leading_parts(rest))};
+INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
+    const int line = line_to_load(outputs) * stride;
+    const uint4 larger = load_four_matrices(corner, line + LANE / 8);
+    const Factors factors = {larger.lo, larger.hi,
+                             load_two_matrices(corner, line + 4 + LANE / 8 % 2)};
     return factors;
 }
 
-// A work-item takes features 4 * QUAD_ITEM + 0, 2, 1 and 3, of values and of coefficients.
+// The sum of one output's 16 factors.
+INLINE float sum_of_factors(__local const Chunk *step) {
+    return sum_of_four(fold_bf16(step + 4) + fold_bf16(step + 2) + fold_bf16(step)) / FACTOR_SCALE;
+}
+
+// Converts two bytes of a word. Read as bfloat16, the bits 0x00nn are nn * 2^-133, subnormal or
+// not, and the largest power of two brings that to nn / 64.
+INLINE uint bytes_to_bf16(uint word, const uint which) {
+    const uint two_to_127 = 0x7f007f00, minus_zero = 0x80008000;
+    uint pair;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(which));
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(two_to_127), "r"(minus_zero));
+    return pair;
+}
+
 INLINE Values load_values(__local const Chunk *corner, const int stride) {
-    const uint2 rows = load_two_matrices(corner + LANE % 16 * stride);
-    return (uint4)(even_bytes(rows.x), even_bytes(rows.y), odd_bytes(rows.x), odd_bytes(rows.y));
+    const uint2 rows = load_two_matrices(corner, LANE % 16 * stride);
+    return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.y, EVEN_BYTES),
+                   bytes_to_bf16(rows.x, ODD_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
 }
 
-// Only `outputs` lines exist. The results for the others mean nothing.
-INLINE Factors load_coefficients(__local const Chunk *corner, const int stride, const int outputs) {
-    const int line = outputs >= STEP_OUTPUTS ? QUAD : min(QUAD, outputs - 1);
-    return split_factors(as_float4(corner[line * stride + QUAD_ITEM]).xzyw);
-}
-
-// A work-item takes the same rows as in `own_residuals`.
 INLINE Values load_transposed_values(__local const Chunk *corner, const int stride) {
-    const uint2 rows = load_two_transposed_matrices(corner + LANE % 16 * stride);
-    return (uint4)(even_bytes(rows.x), odd_bytes(rows.x), even_bytes(rows.y), odd_bytes(rows.y));
+    const uint2 rows = load_two_transposed_matrices(corner, LANE % 16 * stride);
+    return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.x, ODD_BYTES),
+                   bytes_to_bf16(rows.y, EVEN_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
 }
 
-INLINE Factors load_residuals(__local const Chunk *corner, const int stride) {
-    return split_factors(own_residuals(corner, stride));
-}
+#define TERMS 3
 
-INLINE float4 product(Values values, Factors factors) {
-    const float4 small = mma_bf16(values, factors.low, (float4)0.0f);
-    return mma_bf16(values, factors.high, mma_bf16(values, factors.middle, small));
+INLINE float4 plus_term(const int term, Values values, Factors factors, float4 sum) {
+    const uint2 part = term == 0 ? factors.low : term == 1 ? factors.middle : factors.high;
+    return mma_bf16(values, part, sum);
 }

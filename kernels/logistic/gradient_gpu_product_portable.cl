@@ -37,16 +37,20 @@ INLINE Values load_transposed_values(__local const Chunk *corner, const int stri
     return values;
 }
 
+INLINE void store_coefficient(FACTOR_SPACE Chunk *line, int feature, float coefficient) {
+    ((FACTOR_SPACE float *)line)[feature] = coefficient;
+}
+
+INLINE void store_residual(FACTOR_SPACE Chunk *line, int row, float residual) {
+    ((FACTOR_SPACE float *)line)[row] = residual;
+}
+
 // Only `outputs` lines exist. The results for the others mean nothing.
-INLINE Factors load_coefficients(__local const Chunk *corner, const int stride, const int outputs) {
+INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
     const int first = min(2 * QUAD_ITEM, outputs - 1), second = min(first + 1, outputs - 1);
     const Factors factors = {vload16(0, (__local const float *)(corner + first * stride)),
                              vload16(0, (__local const float *)(corner + second * stride))};
     return factors;
-}
-
-INLINE Factors load_residuals(__local const Chunk *corner, const int stride) {
-    return load_coefficients(corner, stride, STEP_OUTPUTS);
 }
 
 INLINE float dot16(float16 a, float16 b) {
@@ -55,7 +59,15 @@ INLINE float dot16(float16 a, float16 b) {
     return sum.x + sum.y;
 }
 
-INLINE float4 product(Values values, Factors factors) {
-    return (float4)(dot16(values.first, factors.first), dot16(values.first, factors.second),
+// The sum of one output's 16 factors.
+INLINE float sum_of_factors(__local const Chunk *step) {
+    return dot16(vload16(0, (__local const float *)step), (float16)1.0f);
+}
+
+#define TERMS 1
+
+INLINE float4 plus_term(const int term, Values values, Factors factors, float4 sum) {
+    return sum +
+           (float4)(dot16(values.first, factors.first), dot16(values.first, factors.second),
                     dot16(values.second, factors.first), dot16(values.second, factors.second));
 }

@@ -1,9 +1,10 @@
 // Loss and gradient in two reads of the rows, for models too large for a GPU's chip.
 //
-// Three kernels run over a span of `rows` rows from `first_row`, and meet in `scores`, which is
-// [SEGMENTS][OUTPUTS][rows]:
-//   logits      a tiled product. Long rows are cut into segments, so that few rows fill a GPU;
-//   residuals   adds up the segments and leaves weighted residuals in the first; sums the loss;
+// `store_coefficients` runs first. Three kernels then run over a span of `rows` rows from
+// `first_row`:
+//   logits      a tiled product into `scores`, which is [SEGMENTS][OUTPUTS][rows]. Long rows are
+//               cut into segments, so that few of them fill a GPU;
+//   residuals   adds up the segments, stores the weighted residuals as factors, and sums the loss;
 //   gradient    a tiled product over each block of rows, added to the exact sums.
 //
 // Constants, from gpu_tiles.py:
@@ -11,28 +12,29 @@
 //   TILE_ROWS         rows of a work-group in `logits` and `residuals`; shards are padded to it
 //   TILE_FEATURES     features of a work-group in `gradient`
 //   TILE_OUTPUTS      outputs of a work-group; a multiple of STEP_OUTPUTS
-//   DEPTH_FEATURES    features in a stage of `logits`; a multiple of STEP
-//   DEPTH_ROWS        rows in a stage of `gradient`; a multiple of STEP that divides TILE_ROWS
-//   SEGMENT_FEATURES  a multiple of DEPTH_FEATURES
+//   DEPTH             features (logits) or rows (gradient) in a stage; 16 or 32
+//   SEGMENT_FEATURES  a multiple of DEPTH
 //   STAGES            stages in local memory at once
 //   *_STRIDE          chunks from one line of a local array to the next
 
 #define WARP_LINES (WARP_STEPS * STEP)
+#define DEPTH_STEPS (DEPTH / STEP)
 #define LOGIT_ITEMS (32 * TILE_ROWS / WARP_LINES)
 #define GRADIENT_ITEMS (32 * TILE_FEATURES / WARP_LINES)
 #define OUTPUT_STEPS (TILE_OUTPUTS / STEP_OUTPUTS)
+#define OUTPUT_STEPS_AT_ONCE (OUTPUT_STEPS % 2 ? 1 : 2)
 #define OUTPUT_TILES ((OUTPUTS + TILE_OUTPUTS - 1) / TILE_OUTPUTS)
 #define FEATURE_TILES ((PADDED_FEATURES + TILE_FEATURES - 1) / TILE_FEATURES)
 #define SEGMENTS ((PADDED_FEATURES + SEGMENT_FEATURES - 1) / SEGMENT_FEATURES)
 
 typedef struct {
     Chunk values[TILE_ROWS * VALUE_STRIDE];
-    Chunk coefficients[TILE_OUTPUTS * COEFFICIENT_STRIDE];
+    Chunk coefficients[TILE_OUTPUTS * FACTOR_STRIDE];
 } LogitStage;
 
 typedef struct {
-    Chunk values[DEPTH_ROWS * TRANSPOSED_STRIDE];
-    Chunk residuals[TILE_OUTPUTS * RESIDUAL_STRIDE];
+    Chunk values[DEPTH * TRANSPOSED_STRIDE];
+    Chunk residuals[TILE_OUTPUTS * FACTOR_STRIDE];
 } GradientStage;
 
 // What is left of `total` from `first`, or a whole tile if the compiler can tell it always is.
@@ -40,48 +42,84 @@ INLINE int left_of(const int total, int first, const int tile) {
     return total % tile == 0 ? tile : total - first;
 }
 
+// The chunks that this many factors take; a multiple of STEP.
+INLINE size_t factor_chunks(int count) {
+    return (size_t)((uint)count / STEP) * STEP_FACTOR_CHUNKS;
+}
+
+INLINE void chain_step(const Values *values, __local const Chunk *lines,
+                       float4 chain[OUTPUT_STEPS_AT_ONCE][WARP_STEPS]) {
+    Factors factors[OUTPUT_STEPS_AT_ONCE];
+#pragma unroll
+    for (int o = 0; o < OUTPUT_STEPS_AT_ONCE; o++)
+        factors[o] =
+            load_factors(lines + o * STEP_OUTPUTS * FACTOR_STRIDE, FACTOR_STRIDE, STEP_OUTPUTS);
+#pragma unroll
+    for (int term = 0; term < TERMS; term++)
+#pragma unroll
+        for (int o = 0; o < OUTPUT_STEPS_AT_ONCE; o++)
+#pragma unroll
+            for (int w = 0; w < WARP_STEPS; w++)
+                chain[o][w] = plus_term(term, values[w], factors[o], chain[o][w]);
+}
+
+// Adds a stage's product, for values that the warp has loaded.
+INLINE void add_stage(Values values[DEPTH_STEPS][WARP_STEPS], __local const Chunk *factor_lines,
+                      float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
+#pragma unroll
+    for (int first = 0; first < OUTPUT_STEPS; first += OUTPUT_STEPS_AT_ONCE) {
+        __local const Chunk *lines = factor_lines + first * STEP_OUTPUTS * FACTOR_STRIDE;
+        float4 chain[OUTPUT_STEPS_AT_ONCE][WARP_STEPS] = {{0.0f}};
+#pragma unroll
+        for (int step = 0; step < DEPTH_STEPS; step++)
+            chain_step(values[step], lines + step * STEP_FACTOR_CHUNKS, chain);
+#pragma unroll
+        for (int o = 0; o < OUTPUT_STEPS_AT_ONCE; o++)
+#pragma unroll
+            for (int w = 0; w < WARP_STEPS; w++)
+                add_now(&sum[w][first + o], chain[o][w]);
+    }
+}
+
+__kernel void store_coefficients(__global const float *parameters, __global Chunk *coefficients) {
+    const size_t i = get_global_id(0);
+    if (i < INTERCEPTS)
+        store_coefficient(coefficients + i / STEP * STEP_FACTOR_CHUNKS, i % STEP, parameters[i]);
+}
+
+// `rows` and `coefficients` are this work-group's first lines.
 INLINE void fetch_logit_stage(__local LogitStage *stage, __global const Chunk *rows,
-                              __global const float *parameters, int first_output, int feature,
+                              __global const Chunk *coefficients, int outputs, int feature,
                               int end) {
     if (feature < end) {
-        const int features = left_of(PADDED_FEATURES, feature, DEPTH_FEATURES);
+        const int features = left_of(PADDED_FEATURES, feature, DEPTH);
         start_tile_copy(stage->values, VALUE_STRIDE, rows + feature / CHUNK_VALUES, ROW_CHUNKS,
-                        TILE_ROWS, DEPTH_FEATURES / CHUNK_VALUES, TILE_ROWS,
-                        features / CHUNK_VALUES, LOGIT_ITEMS);
-        __global const float *corner = parameters + (size_t)first_output * PADDED_FEATURES + feature;
-        start_tile_copy(stage->coefficients, COEFFICIENT_STRIDE, (__global const Chunk *)corner,
-                        PADDED_FEATURES / CHUNK_FLOATS, TILE_OUTPUTS, DEPTH_FEATURES / CHUNK_FLOATS,
-                        left_of(OUTPUTS, first_output, TILE_OUTPUTS), features / CHUNK_FLOATS,
+                        TILE_ROWS, DEPTH / CHUNK_VALUES, TILE_ROWS, features / CHUNK_VALUES,
                         LOGIT_ITEMS);
+        start_tile_copy(stage->coefficients, FACTOR_STRIDE, coefficients + factor_chunks(feature),
+                        factor_chunks(PADDED_FEATURES), TILE_OUTPUTS, factor_chunks(DEPTH), outputs,
+                        factor_chunks(features), LOGIT_ITEMS);
     }
     end_batch_of_copies();
 }
 
 INLINE void add_stage_logits(__local const LogitStage *stage,
                              float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
-    __local const Chunk *values = stage->values + WARP * WARP_LINES * VALUE_STRIDE;
-    for (int step = 0; step < DEPTH_FEATURES / STEP; step++) {
-        Values rows[WARP_STEPS];
+    __local const Chunk *corner = stage->values + WARP * WARP_LINES * VALUE_STRIDE;
+    Values rows[DEPTH_STEPS][WARP_STEPS];
 #pragma unroll
-        for (int r = 0; r < WARP_STEPS; r++)
-            rows[r] = load_values(values + r * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS,
-                                  VALUE_STRIDE);
+    for (int step = 0; step < DEPTH_STEPS; step++)
 #pragma unroll
-        for (int o = 0; o < OUTPUT_STEPS; o++) {
-            const int corner = o * STEP_OUTPUTS * COEFFICIENT_STRIDE + step * STEP_FACTOR_CHUNKS;
-            const Factors factors =
-                load_coefficients(stage->coefficients + corner, COEFFICIENT_STRIDE, STEP_OUTPUTS);
-#pragma unroll
-            for (int r = 0; r < WARP_STEPS; r++)
-                sum[r][o] += product(rows[r], factors);
-        }
-    }
+        for (int w = 0; w < WARP_STEPS; w++)
+            rows[step][w] = load_values(
+                corner + w * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS, VALUE_STRIDE);
+    add_stage(rows, stage->coefficients, sum);
 }
 
 // Groups that read the same rows are neighbours, so that the cache serves all but the first.
 __kernel __attribute__((reqd_work_group_size(LOGIT_ITEMS, 1, 1)))
 void logits(__global const Chunk *values, int first_row, int rows,
-            __global const float *parameters, __global float *scores) {
+            __global const Chunk *coefficients, __global float *scores) {
     __local LogitStage stages[STAGES];
     const int group = get_group_id(0);
     const int first_output = group % OUTPUT_TILES * TILE_OUTPUTS;
@@ -90,18 +128,18 @@ void logits(__global const Chunk *values, int first_row, int rows,
     const int start = segment * SEGMENT_FEATURES;
     const int end = min(start + SEGMENT_FEATURES, PADDED_FEATURES);
     __global const Chunk *tile = values + (size_t)(first_row + tile_row) * ROW_CHUNKS;
+    const int outputs = left_of(OUTPUTS, first_output, TILE_OUTPUTS);
+    coefficients += first_output * factor_chunks(PADDED_FEATURES);
 
     for (int i = 0; i < STAGES; i++)
-        fetch_logit_stage(stages + i, tile, parameters, first_output, start + i * DEPTH_FEATURES,
-                          end);
+        fetch_logit_stage(stages + i, tile, coefficients, outputs, start + i * DEPTH, end);
     float4 sum[WARP_STEPS][OUTPUT_STEPS] = {{0.0f}};
-    for (int feature = start, i = 0; feature < end; feature += DEPTH_FEATURES) {
-        await_oldest_batch();
+    for (int feature = start, i = 0; feature < end; feature += DEPTH) {
+        AWAIT_ALL_BATCHES_BUT(STAGES - 1);
         barrier(CLK_LOCAL_MEM_FENCE);
         add_stage_logits(stages + i, sum);
         barrier(CLK_LOCAL_MEM_FENCE);
-        fetch_logit_stage(stages + i, tile, parameters, first_output,
-                          feature + STAGES * DEPTH_FEATURES, end);
+        fetch_logit_stage(stages + i, tile, coefficients, outputs, feature + STAGES * DEPTH, end);
         i = i + 1 == STAGES ? 0 : i + 1;
     }
 
@@ -139,10 +177,11 @@ INLINE void read_logits(__global const float *scores, size_t rows,
     }
 }
 
-// Replaces one row's logits by its weighted residuals, and returns its loss.
+// Stores one row's weighted residuals, and returns its loss. `scores` is the row's own column.
 #if SOFTMAX
-INLINE float to_residuals(__global float *scores, size_t rows, __global const float *intercepts,
-                          int label, float weight) {
+INLINE float to_residuals(__global const float *scores, int row, int rows,
+                          __global const float *intercepts, int label, float weight,
+                          __global Chunk *residuals) {
     float batch[BATCH];
     float largest = -FLT_MAX, label_logit = 0.0f, others = 0.0f;
     for (int first = 0; first < OUTPUTS; first += BATCH) {
@@ -166,14 +205,15 @@ INLINE float to_residuals(__global float *scores, size_t rows, __global const fl
 #pragma unroll
         for (int k = 0; k < BATCH; k++)
             if (first + k < OUTPUTS)
-                scores[(first + k) * rows] =
-                    share * (first + k == label ? -others : exp(batch[k] - largest));
+                store_residual(residuals + (first + k) * factor_chunks(rows), row,
+                               share * (first + k == label ? -others : exp(batch[k] - largest)));
     }
     return weight * softmax_loss(label_logit - largest, others);
 }
 #else
-INLINE float to_residuals(__global float *scores, size_t rows, __global const float *intercepts,
-                          int label, float weight) {
+INLINE float to_residuals(__global const float *scores, int row, int rows,
+                          __global const float *intercepts, int label, float weight,
+                          __global Chunk *residuals) {
     float loss = 0.0f;
     for (int first = 0; first < OUTPUTS; first += BATCH) {
         float batch[BATCH], sum = 0.0f;
@@ -182,7 +222,8 @@ INLINE float to_residuals(__global float *scores, size_t rows, __global const fl
         for (int k = 0; k < BATCH; k++)
             if (first + k < OUTPUTS) {
                 const float2 outcome = sigmoid_outcome(batch[k], first + k == label);
-                scores[(first + k) * rows] = weight * outcome.x;
+                store_residual(residuals + (first + k) * factor_chunks(rows), row,
+                               weight * outcome.x);
                 sum += outcome.y;
             }
         loss += sum;
@@ -193,11 +234,13 @@ INLINE float to_residuals(__global float *scores, size_t rows, __global const fl
 
 __kernel __attribute__((reqd_work_group_size(TILE_ROWS, 1, 1)))
 void residuals(__global const int *labels, __global const float *weights, int first_row, int rows,
-               __global const float *parameters, __global float *scores, __global long *sums) {
+               __global const float *parameters, __global const float *scores,
+               __global Chunk *residual_lines, __global long *sums) {
     __local float losses[TILE_ROWS];
     const int row = get_global_id(0);
-    losses[ITEM] = to_residuals(scores + row, rows, parameters + INTERCEPTS,
-                                labels[first_row + row] - FIRST_CLASS, weights[first_row + row]);
+    losses[ITEM] = to_residuals(scores + row, row, rows, parameters + INTERCEPTS,
+                                labels[first_row + row] - FIRST_CLASS, weights[first_row + row],
+                                residual_lines);
     for (int apart = TILE_ROWS / 2; apart > 0; apart /= 2) {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (ITEM < apart)
@@ -209,54 +252,46 @@ void residuals(__global const int *labels, __global const float *weights, int fi
 
 // `values` and `residuals` are the corners of this work-group's part of a block.
 INLINE void fetch_gradient_stage(__local GradientStage *stage, __global const Chunk *values,
-                                 int features, __global const float *residuals, int outputs,
+                                 int features, __global const Chunk *residuals, int outputs,
                                  int residual_rows, int row, int end) {
     if (row < end) {
         start_tile_copy(stage->values, TRANSPOSED_STRIDE, values + (size_t)row * ROW_CHUNKS,
-                        ROW_CHUNKS, DEPTH_ROWS, TILE_FEATURES / CHUNK_VALUES, DEPTH_ROWS,
+                        ROW_CHUNKS, DEPTH, TILE_FEATURES / CHUNK_VALUES, DEPTH,
                         features / CHUNK_VALUES, GRADIENT_ITEMS);
-        start_tile_copy(stage->residuals, RESIDUAL_STRIDE,
-                        (__global const Chunk *)(residuals + row), residual_rows / CHUNK_FLOATS,
-                        TILE_OUTPUTS, DEPTH_ROWS / CHUNK_FLOATS, outputs, DEPTH_ROWS / CHUNK_FLOATS,
-                        GRADIENT_ITEMS);
+        start_tile_copy(stage->residuals, FACTOR_STRIDE, residuals + factor_chunks(row),
+                        factor_chunks(residual_rows), TILE_OUTPUTS, factor_chunks(DEPTH), outputs,
+                        factor_chunks(DEPTH), GRADIENT_ITEMS);
     }
     end_batch_of_copies();
 }
 
 INLINE void add_stage_gradient(__local const GradientStage *stage,
                                float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
-    __local const Chunk *values = stage->values + WARP * WARP_STEPS * STEP_VALUE_CHUNKS;
-    for (int step = 0; step < DEPTH_ROWS / STEP; step++) {
-        Values columns[WARP_STEPS];
+    __local const Chunk *corner = stage->values + WARP * WARP_STEPS * STEP_VALUE_CHUNKS;
+    Values columns[DEPTH_STEPS][WARP_STEPS];
 #pragma unroll
-        for (int f = 0; f < WARP_STEPS; f++)
-            columns[f] = load_transposed_values(
-                values + step * STEP * TRANSPOSED_STRIDE + f * STEP_VALUE_CHUNKS,
+    for (int step = 0; step < DEPTH_STEPS; step++)
+#pragma unroll
+        for (int w = 0; w < WARP_STEPS; w++)
+            columns[step][w] = load_transposed_values(
+                corner + step * STEP * TRANSPOSED_STRIDE + w * STEP_VALUE_CHUNKS,
                 TRANSPOSED_STRIDE);
-#pragma unroll
-        for (int o = 0; o < OUTPUT_STEPS; o++) {
-            const int corner = o * STEP_OUTPUTS * RESIDUAL_STRIDE + step * STEP_FACTOR_CHUNKS;
-            const Factors factors = load_residuals(stage->residuals + corner, RESIDUAL_STRIDE);
-#pragma unroll
-            for (int f = 0; f < WARP_STEPS; f++)
-                sum[f][o] += product(columns[f], factors);
-        }
-    }
+    add_stage(columns, stage->residuals, sum);
 }
 
 // The sum of a stage's residuals for the output that has this work-item's number.
 INLINE float own_residual_sum(__local const GradientStage *stage) {
-    float4 sum = 0.0f;
+    float sum = 0.0f;
 #pragma unroll
-    for (int chunk = 0; chunk < DEPTH_ROWS / CHUNK_FLOATS; chunk++)
-        sum += as_float4(stage->residuals[ITEM * RESIDUAL_STRIDE + chunk]);
-    return (sum.x + sum.y) + (sum.z + sum.w);
+    for (int step = 0; step < DEPTH_STEPS; step++)
+        sum += sum_of_factors(stage->residuals + ITEM * FACTOR_STRIDE + step * STEP_FACTOR_CHUNKS);
+    return sum;
 }
 
 // `blocks` holds each block's first row and row count. TILE_OUTPUTS is at most GRADIENT_ITEMS.
 __kernel __attribute__((reqd_work_group_size(GRADIENT_ITEMS, 1, 1)))
 void gradient(__global const Chunk *values, __global const int2 *blocks, int first_block,
-              int first_row, int rows, __global const float *scores, float scale,
+              int first_row, int rows, __global const Chunk *residuals, float scale,
               __global long *sums) {
     __local GradientStage stages[STAGES];
     const int group = get_group_id(0);
@@ -268,15 +303,15 @@ void gradient(__global const Chunk *values, __global const int2 *blocks, int fir
     const bool has_intercept = first_feature == 0 && ITEM < min(outputs, TILE_OUTPUTS);
     __global const Chunk *corner =
         values + (size_t)block.x * ROW_CHUNKS + first_feature / CHUNK_VALUES;
-    __global const float *residuals = scores + (size_t)first_output * rows + block.x - first_row;
+    residuals += first_output * factor_chunks(rows) + factor_chunks(block.x - first_row);
 
     for (int i = 0; i < STAGES; i++)
         fetch_gradient_stage(stages + i, corner, features, residuals, outputs, rows,
-                             i * DEPTH_ROWS, block.y);
+                             i * DEPTH, block.y);
     float4 sum[WARP_STEPS][OUTPUT_STEPS] = {{0.0f}};
     float intercept_sum = 0.0f;
-    for (int row = 0, i = 0; row < block.y; row += DEPTH_ROWS) {
-        await_oldest_batch();
+    for (int row = 0, i = 0; row < block.y; row += DEPTH) {
+        AWAIT_ALL_BATCHES_BUT(STAGES - 1);
         barrier(CLK_LOCAL_MEM_FENCE);
         if (WARP * WARP_LINES < features)
             add_stage_gradient(stages + i, sum);
@@ -284,7 +319,7 @@ void gradient(__global const Chunk *values, __global const int2 *blocks, int fir
             intercept_sum += own_residual_sum(stages + i);
         barrier(CLK_LOCAL_MEM_FENCE);
         fetch_gradient_stage(stages + i, corner, features, residuals, outputs, rows,
-                             row + STAGES * DEPTH_ROWS, block.y);
+                             row + STAGES * DEPTH, block.y);
         i = i + 1 == STAGES ? 0 : i + 1;
     }
 

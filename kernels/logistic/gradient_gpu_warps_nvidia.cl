@@ -19,9 +19,16 @@ INLINE void end_batch_of_copies(void) {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits for the oldest of this work-item's STAGES batches.
-INLINE void await_oldest_batch(void) {
-    asm volatile("cp.async.wait_group %0;" : : "n"(STAGES - 1) : "memory");
+// Waits for this work-item's copies. A macro, because PTX needs a literal count.
+#define AWAIT_ALL_BATCHES_BUT(latest) \
+    asm volatile("cp.async.wait_group %0;" : : "n"(latest) : "memory")
+
+// An ordinary `+` may be put off until after the next barrier, which doubles the registers in use.
+INLINE void add_now(float4 *total, float4 amount) {
+    const float4 sum = *total + amount;
+    float x = sum.x, y = sum.y, z = sum.z, w = sum.w;
+    asm volatile("" : "+f"(x), "+f"(y), "+f"(z), "+f"(w));
+    *total = (float4)(x, y, z, w);
 }
 
 INLINE float from_partner(float value, int mask, __local float *exchange) {

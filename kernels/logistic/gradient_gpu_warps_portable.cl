@@ -10,7 +10,11 @@ INLINE void start_copy(__local uint4 *to, __global const uint4 *from, bool prese
 
 // These copies are over as soon as they start.
 INLINE void end_batch_of_copies(void) {}
-INLINE void await_oldest_batch(void) {}
+#define AWAIT_ALL_BATCHES_BUT(latest)
+
+INLINE void add_now(float4 *total, float4 amount) {
+    *total += amount;
+}
 
 // The value of the work-item whose id differs from this one's by the bits `mask`, which is below
 // 32. The whole work-group must call it. `exchange` has a float for each work-item.

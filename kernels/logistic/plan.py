@@ -52,6 +52,7 @@ class KernelPlan:
             "SCRATCH_FLOATS": self.scratch_floats,
             "SLOT_WORDS": self.slot_words,
             "COLLECT_WORDS": self.collect_words,
+            "FACTORS_STAY_ON_CHIP": isinstance(self, FusedPlan),
             **self.tiles,
         }
         paths = ("logistic/exact_sums.cl", *self.headers, self.source)
@@ -78,8 +79,10 @@ class FusedPlan(GpuPlan):
 class TwoPassPlan(GpuPlan):
     span_rows: int
     """The most rows whose logits are stored at once; at least a block."""
-    row_scores: int
-    """Floats stored for each of those rows."""
+    segments: int
+    """The pieces in which each logit is stored."""
+    factor_bytes: int
+    """The size of a coefficient or residual in the form that the products take."""
     logit_items: int
     logit_groups: int
     """Work-groups for each `row_multiple` rows."""

@@ -112,6 +112,7 @@ runtime = oclgrind_runtime()
 for rule, tiles, shape in [
     (fused_plan, FusedTiles(1, 32, 1), (1, 1, "sigmoid", "float32")),
     (fused_plan, FusedTiles(2, 16, 2), (40, 11, "softmax", "uint8")),
+    (fused_plan, FusedTiles(2, 16, 3, parts=2), (70, 9, "sigmoid", "float32")),
     (two_pass_plan, TwoPassTiles(1, 2, 8, 32, 2), (40, 11, "sigmoid", "uint8")),
     (two_pass_plan, TwoPassTiles(2, 1, 16, 16, 1), (5, 19, "softmax", "float32")),
 ]:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatewright.kernels.logistic.gpu_tiles import SCORES_BYTES, gpu_plan
+from gatewright.kernels.logistic.gpu_tiles import SPAN_BYTES, gpu_plan
 from gatewright.kernels.logistic.plan import FusedPlan, GpuPlan, TwoPassPlan
 from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Problem
 from gatewright.kernels.target import Target
@@ -46,7 +46,8 @@ def test_every_device_gets_a_plan_that_it_has_room_for(problem, target):
     if isinstance(plan, TwoPassPlan):
         assert plan.tiles["TILE_OUTPUTS"] <= plan.gradient_items
         assert plan.block_rows <= plan.span_rows
-        within_budget = 4 * plan.row_scores * plan.span_rows <= SCORES_BYTES
+        row_bytes = problem.outputs * (4 * plan.segments + plan.factor_bytes)
+        within_budget = row_bytes * plan.span_rows <= SPAN_BYTES
         assert within_budget or plan.span_rows == plan.row_multiple
 
 
