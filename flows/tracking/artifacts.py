@@ -1,0 +1,187 @@
+"""What a finished run shows on its page.
+
+Users' labels and file names appear only in table cells, SVG text and Markdown code spans, none
+of which the page interprets.
+"""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
+
+from gatewright.flows.cli.printing import counted, outcome_facts, percent, printable
+from gatewright.flows.inference.result import InferResult, WorkerShare
+from gatewright.flows.prediction.evaluation import Evaluation
+from gatewright.flows.prediction.stages import PredictResult
+from gatewright.flows.tracking.confusion_matrix import confusion_svg, mistakes, shown_classes
+from gatewright.flows.training.loss_curve import loss_curve_png
+from gatewright.flows.training.result import TrainResult
+
+MOST_TABLE_ROWS = 1000
+MOST_MISTAKES = 50
+
+
+def publish(result: object) -> None:
+    """Attach the artifacts of a command's result to the current flow run."""
+    match result:
+        case TrainResult():
+            _training(result)
+        case PredictResult():
+            _prediction(result)
+        case InferResult():
+            _inference(result)
+        case {**description}:
+            _dataset(description)
+
+
+def as_code(value: object) -> str:
+    """A Markdown code span. Escaping alone would still let addresses turn into links."""
+    text = printable(value)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
+def _training(result: TrainResult) -> None:
+    facts = outcome_facts(vars(result)) | {"Run folder": result.out}
+    accuracy = f"{percent(result.train_accuracy)} on the training data"
+    if result.test_accuracy is not None:
+        accuracy = f"{percent(result.test_accuracy)} on the test data"
+    _summary(f"Accuracy {accuracy}", facts, result.warnings)
+    curve = loss_curve_png(result.history)
+    _image("loss-curve", "Objective and gradient size at each iteration", "png", curve)
+    if result.test_evaluation is None:
+        _evaluation(result.train_evaluation, "training data")
+    else:
+        _evaluation(result.test_evaluation, "test data")
+    workers = [
+        WorkerShare(
+            f"{w.name} (lost)" if w.lost else w.name, w.host, w.device, w.rows, w.seconds, 0
+        )
+        for w in result._workers
+    ]
+    _workers(workers)
+
+
+def _prediction(result: PredictResult) -> None:
+    facts = {
+        "Rows": f"{result.rows:,}",
+        "Accuracy": percent(result.accuracy),
+        "Devices": counted(result.devices),
+        "Time": f"{result.seconds:.1f} s",
+        "Output": result.out,
+    }
+    _summary(f"{result.rows:,} rows predicted", facts, result.warnings)
+    if result.evaluation is not None:
+        _evaluation(result.evaluation, "labelled rows")
+
+
+def _inference(result: InferResult) -> None:
+    throughput = f"{result.images_per_second:,.0f} images/s"
+    facts = {
+        "Model": result.model,
+        "Images": f"{result.images:,}",
+        "Done by an earlier attempt": f"{result.resumed:,}" if result.resumed else None,
+        "Failed": f"{result.failed:,}",
+        "Throughput": throughput,
+        "Top-1 accuracy": percent(result.top1),
+        "Top-5 accuracy": percent(result.top5),
+        "Devices": counted(result.devices),
+        "Time": f"{result.seconds:.1f} s",
+        "Output": result.out,
+    }
+    headline = f"{result.images:,} images at {throughput}, {result.failed:,} failed"
+    _summary(headline, facts, result.warnings)
+    samples = [
+        {
+            "Image": sample.path,
+            "Class": sample.class_index if sample.name is None else sample.name,
+            "Probability": percent(sample.probability),
+        }
+        for sample in result.samples
+    ]
+    _table("sample-predictions", "The likeliest class of images from across the set", samples)
+    failures = [{"Image": failure.path, "Error": failure.error} for failure in result.failures]
+    _table("failed-files", "Images that could not be used", failures, total=result.failed)
+    _workers(result.workers)
+
+
+def _dataset(description: Mapping[Any, Any]) -> None:
+    """A table or an image set, as `inspect` describes it."""
+    sizes = {
+        name: f"{description[name]:,}"
+        for name in ("rows", "images", "failed", "features", "shards")
+        if description.get(name) is not None
+    }
+    headline = ", ".join(f"{size} {name}" for name, size in sizes.items())
+    facts = {name.capitalize(): size for name, size in sizes.items()}
+    _summary(headline, facts | {"Dataset": description.get("path")}, description.get("notes", []))
+    counts = zip(
+        description.get("classes") or [], description.get("class_counts", []), strict=False
+    )
+    _table("classes", "Rows of each class", [{"Class": c, "Rows": f"{n:,}"} for c, n in counts])
+
+
+def _evaluation(evaluation: Evaluation, data: str) -> None:
+    per_class, order = evaluation.per_class, ""
+    which = ""
+    if (shown := len(shown_classes(evaluation))) < len(per_class):
+        which = f", for the {shown} most confused of {len(per_class):,} classes"
+        per_class = sorted(per_class, key=lambda row: (row.f1 is None, row.f1))
+        order = ", worst first"
+        commonest = [
+            {"True class": truth, "Predicted class": guess, "Rows": f"{rows:,}"}
+            for (truth, guess), rows in mistakes(evaluation)[:MOST_MISTAKES]
+        ]
+        _table("mistakes", f"The commonest mistakes on the {data}", commonest)
+    matrix = confusion_svg(evaluation)
+    _image(
+        "confusion-matrix", f"True and predicted classes of the {data}{which}", "svg+xml", matrix
+    )
+    metrics = [
+        {
+            "Class": row.label,
+            "Rows": f"{row.rows:,}",
+            "Precision": percent(row.precision) or "-",
+            "Recall": percent(row.recall) or "-",
+            "F1": percent(row.f1) or "-",
+        }
+        for row in per_class
+    ]
+    _table("class-metrics", f"Precision, recall and F1 on the {data}{order}", metrics)
+
+
+def _workers(workers: Sequence[WorkerShare]) -> None:
+    total = sum(worker.busy_seconds for worker in workers)
+    rows = [
+        {
+            "Worker": worker.worker,
+            "Host": worker.host,
+            "Device": worker.device,
+            "Rows": f"{worker.rows:,}",
+            "Device time": f"{worker.busy_seconds:.2f} s",
+            "Share of time": percent(worker.busy_seconds / total) if total else "-",
+        }
+        for worker in workers
+    ]
+    _table("workers", "Each worker's device, rows and share of the time", rows)
+
+
+def _summary(headline: str, facts: Mapping[str, Any], remarks: Sequence[str]) -> None:
+    lines = [f"- **{name}** {as_code(value)}" for name, value in facts.items() if value is not None]
+    lines += [f"- **Note** {as_code(remark)}" for remark in remarks]
+    create_markdown_artifact("\n".join(lines), key="summary", description=headline)
+
+
+def _table(key: str, description: str, rows: list[dict[str, Any]], total: int = 0) -> None:
+    shown = [{name: printable(cell) for name, cell in r.items()} for r in rows[:MOST_TABLE_ROWS]]
+    if len(shown) < (total := max(total, len(rows))):
+        description += f" (the first {len(shown):,} of {total:,})"
+    if shown:
+        create_table_artifact(shown, key=key, description=description)
+
+
+def _image(key: str, description: str, kind: str, content: bytes) -> None:
+    url = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    create_image_artifact(url, key=key, description=description)

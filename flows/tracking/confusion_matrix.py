@@ -1,0 +1,80 @@
+"""A confusion matrix as SVG. The browser draws the labels, so every script has its letters."""
+
+from collections import Counter
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from gatewright.flows.cli.printing import printable
+from gatewright.flows.prediction.evaluation import Evaluation
+from gatewright.storage.tables.schema import Label
+
+MOST_CLASSES = 20
+LONGEST_LABEL = 24
+CELL, LETTER, MARGIN = 38, 8, 32
+RIGHT_COLOUR, WRONG_COLOUR = "#1f6fb2", "#c2571a"
+
+
+def shown_classes(evaluation: Evaluation) -> list[Label]:
+    """All that fit, or else those of the commonest mistakes. In the model's order."""
+    labels = [row.label for row in evaluation.per_class]
+    confused = [label for pair, _ in mistakes(evaluation) for label in pair]
+    chosen = set(list(dict.fromkeys([*confused, *labels]))[:MOST_CLASSES])
+    return [label for label in labels if label in chosen]
+
+
+def mistakes(evaluation: Evaluation) -> list[tuple[tuple[Label, Label], int]]:
+    """(true class, predicted class) and its rows, commonest first."""
+    ranked = Counter(evaluation.confusion).most_common()
+    return [((truth, guess), rows) for (truth, guess), rows in ranked if truth != guess]
+
+
+def confusion_svg(evaluation: Evaluation) -> bytes:
+    """A cell is shaded by its share of the true class."""
+    classes = shown_classes(evaluation)
+    totals = {row.label: row.rows for row in evaluation.per_class}
+    names = [_shortened(printable(label)) for label in classes]
+    longest = max(map(len, names))
+    edge, grid = MARGIN + LETTER * (longest + 1), CELL * len(classes)
+    side = str(edge + grid + MARGIN)
+    style = {"font-family": "sans-serif", "font-size": "12", "text-anchor": "middle"}
+    svg = Element("svg", style, xmlns="http://www.w3.org/2000/svg", width=side, height=side)
+    SubElement(svg, "rect", width=side, height=side, fill="white")
+    _text(svg, "Predicted class", edge + grid // 2, MARGIN // 2)
+    _text(svg, "True class", MARGIN // 2, edge + grid // 2, turned=True)
+    for row, (truth, name) in enumerate(zip(classes, names, strict=True)):
+        middle = edge + CELL * row + CELL // 2
+        _text(svg, name, edge - LETTER, middle).set("text-anchor", "end")
+        if longest > 4:
+            _text(svg, name, middle, edge - LETTER, turned=True).set("text-anchor", "start")
+        else:
+            _text(svg, name, middle, edge - LETTER)
+        for column, guess in enumerate(classes):
+            rows = evaluation.confusion.get((truth, guess), 0)
+            colour = RIGHT_COLOUR if row == column else WRONG_COLOUR
+            _cell(svg, edge + CELL * column, edge + CELL * row, rows, totals[truth], colour)
+    image: bytes = tostring(svg, encoding="utf-8")
+    return image
+
+
+def _cell(svg: Element, x: int, y: int, rows: int, total: int, colour: str) -> None:
+    # The floor keeps a single mistake visible.
+    strength = 0.15 + 0.85 * rows / total if rows else 0
+    square = {"x": str(x), "y": str(y), "width": str(CELL), "height": str(CELL)}
+    paint = {"fill": colour, "fill-opacity": f"{strength:.2f}", "stroke": "#e4e4e4"}
+    SubElement(svg, "rect", square | paint)
+    if rows:
+        count = str(rows) if rows < 100_000 else f"{rows // 1000}k"
+        text = _text(svg, count, x + CELL // 2, y + CELL // 2)
+        text.set("fill", "white" if strength > 0.7 else "black")
+
+
+def _text(svg: Element, content: str, x: int, y: int, *, turned: bool = False) -> Element:
+    place = f"translate({x} {y})" + (" rotate(-90)" if turned else "")
+    text = SubElement(svg, "text", {"transform": place, "dominant-baseline": "central"})
+    text.text = content
+    return text
+
+
+def _shortened(name: str) -> str:
+    """Long names often differ only at one end, so the middle goes."""
+    half = LONGEST_LABEL // 2
+    return name if len(name) <= LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"

@@ -1,0 +1,115 @@
+"""Reach the configured Prefect API, or a temporary one."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+from prefect import get_client
+from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_REQUEST_TIMEOUT,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
+    get_current_settings,
+    temporary_settings,
+)
+
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.tracking.server import (
+    LOOPBACK,
+    PASSWORD_VARIABLE,
+    configured_password,
+    listen,
+    running_server,
+)
+from gatewright.storage.errors import InputError
+
+ANSWER_SECONDS = 20
+DELIVERY_SECONDS = 10
+# A server records what it has received a moment later.
+RECORDING_SECONDS = 1.0
+
+
+def configured_api() -> str | None:
+    return get_current_settings().api.url or None
+
+
+def shown_url(url: str) -> str:
+    """Without a password that it may hold."""
+    scheme, slashes, rest = url.rpartition("://")
+    return scheme + slashes + rest.rpartition("@")[2]
+
+
+def api_trouble() -> str | None:
+    """Why the configured API cannot be used, if it cannot."""
+    impatient = {
+        PREFECT_CLIENT_MAX_RETRIES: 0,
+        PREFECT_API_REQUEST_TIMEOUT: ANSWER_SECONDS,
+        PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
+    }
+    api = f"The Prefect API at {shown_url(configured_api() or '')} (PREFECT_API_URL)"
+    try:
+        with temporary_settings(impatient), get_client(sync_client=True) as client:
+            client.read_flows(limit=1)
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            return f"{api} wants another password or key ({PASSWORD_VARIABLE}, PREFECT_API_KEY)"
+        return f"{api} answers with HTTP status {status}"
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        return f"{api} cannot be reached: {str(error).partition(chr(10))[0].rstrip('.')}"
+    return None
+
+
+@contextmanager
+def prefect_api(terminal: Monitor) -> Iterator[None]:
+    """Within this, flows have an API to report to."""
+    if FlowRunContext.get() is not None:  # the user's own flow has settled all this
+        yield
+    elif configured_api() is not None:
+        with quiet_prefect():
+            if trouble := api_trouble():
+                raise InputError(f"{trouble}. Mend that, or pass --no-track to run without it.")
+            yield
+            _deliver()
+    else:
+        terminal.info("Starting a temporary Prefect server.")
+        with quiet_prefect(), _temporary_api():
+            yield
+
+
+@contextmanager
+def quiet_prefect() -> Iterator[None]:
+    """Prefect's log goes to the run's page alone. The terminal has its own messages."""
+    logger, nowhere = logging.getLogger("prefect"), logging.NullHandler()
+    propagated, logger.propagate = logger.propagate, False
+    logger.addHandler(nowhere)
+    try:
+        yield
+    finally:
+        logger.propagate = propagated
+        logger.removeHandler(nowhere)
+
+
+@contextmanager
+def _temporary_api() -> Iterator[None]:
+    with running_server(listen(LOOPBACK, 0), is_temporary=True) as server:
+        settings = {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: configured_password()}
+        with temporary_settings(settings):
+            try:
+                yield
+            finally:
+                _deliver()
+                time.sleep(RECORDING_SECONDS)
+
+
+def _deliver() -> None:
+    """Logs and task states travel in the background."""
+    APILogWorker.drain_all(timeout=DELIVERY_SECONDS)
+    EventsWorker.drain_all(timeout=DELIVERY_SECONDS)

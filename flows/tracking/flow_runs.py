@@ -1,0 +1,80 @@
+"""Run a command's work as a Prefect flow."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import httpx
+from prefect import flow
+from prefect.states import Cancelled, Failed, State
+
+from gatewright.flows.monitor import Monitor, Result
+from gatewright.flows.tracking.artifacts import publish
+from gatewright.flows.tracking.connection import prefect_api
+from gatewright.flows.tracking.flow_monitor import INTERRUPTIONS, FlowMonitor
+from gatewright.flows.version import VERSION
+from gatewright.storage.errors import GatewrightError, RunError
+
+deployed_run: ContextVar[FlowMonitor | None] = ContextVar("deployed_run", default=None)
+"""Set while a deployment calls a command, whose stages then belong to the deployment's run."""
+
+
+def flow_name(command: str) -> str:
+    return f"gatewright-{command}"
+
+
+def run_as_flow(
+    name: str,
+    work: Callable[[Monitor], Result],
+    parameters: Mapping[str, Any],
+    terminal: Monitor,
+) -> Result:
+    """Returns and raises what `work` does. The run's page shows `parameters`."""
+    if (monitor := deployed_run.get()) is not None:
+        return work(monitor)
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    @flow(
+        name=flow_name(name),
+        version=VERSION,
+        validate_parameters=False,
+        persist_result=False,
+        retries=0,
+    )
+    def command(**shown: Any) -> State[Any] | None:
+        monitor = FlowMonitor(terminal)
+        try:
+            with monitor.showing_progress():
+                results.append(work(monitor))
+        except GatewrightError as error:
+            errors.append(error)
+            return Failed(message=str(error))
+        except INTERRUPTIONS as error:
+            errors.append(_as_keyboard_interrupt(error))
+            return Cancelled(message="Stopped from the terminal.")
+        publish(results[0])
+        return None
+
+    with prefect_api(terminal):
+        try:
+            state = command(**parameters, return_state=True)
+            if not errors:
+                state.result()  # raises an error that nobody foresaw
+        except httpx.HTTPError as error:
+            if not (results or errors):
+                raise RunError(
+                    f"The Prefect API failed: {error}. Mend that, or pass --no-track."
+                ) from error
+            terminal.warn("The Prefect API stopped answering, so its record is incomplete.")
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def _as_keyboard_interrupt(error: BaseException) -> KeyboardInterrupt:
+    """Within a flow, SIGTERM arrives as an exception of Prefect's own."""
+    interrupt = KeyboardInterrupt()
+    for note in getattr(error, "__notes__", []):
+        interrupt.add_note(note)
+    return interrupt
