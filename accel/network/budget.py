@@ -59,7 +59,7 @@ def plan_budget(
     limit = min(largest_pool // plan.pool_bytes, LARGEST_BATCH)
     most = batch_size_for(memory_bytes, per_image, fixed_bytes=weights, limit=limit)
     if batch_size is None:
-        batch_size = min(most, efficient_batch_size(target, plan.pool_bytes))
+        batch_size = min(most, efficient_batch_size(target, plan.pool_bytes, weights))
     elif batch_size > most:
         raise InputError(
             f"A batch of {batch_size:,} images does not fit on {runtime.device}. "

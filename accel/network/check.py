@@ -10,8 +10,10 @@ from gatewright.kernels.network.reference import run_network
 from gatewright.storage.errors import DeviceError
 
 TOLERANCE = 1e-4
-MEMORY_BYTES = 64 << 20
+MEMORY_BYTES = 128 << 20
 CHANNELS = 64
+# Enough to fill the largest tile and to start another.
+IMAGES = 33
 
 
 def check_network_device(device: Device, runtime: Runtime | None) -> None:
@@ -20,10 +22,10 @@ def check_network_device(device: Device, runtime: Runtime | None) -> None:
         return
     random = np.random.default_rng(0)
     network = _small_network(random)
-    pixels = random.integers(0, 256, (3, 15, 13, 3), np.uint8)
+    pixels = random.integers(0, 256, (IMAGES, 15, 13, 3), np.uint8)
     scaling = PixelScaling((0.01, 0.02, 0.03), (-1.0, -2.0, -4.0), (2, 1, 0))
     expected = run_network(network, scaling.apply(pixels))
-    engine = open_network(network, device, runtime, memory_bytes=MEMORY_BYTES, batch_size=3)
+    engine = open_network(network, device, runtime, memory_bytes=MEMORY_BYTES)
     try:
         computed = engine.run(pixels, scaling)
     finally:

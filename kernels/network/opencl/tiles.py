@@ -10,7 +10,7 @@ from gatewright.kernels.target import Target
 # What a CPU core keeps of a product's left matrix: a quarter to a half of a usual second cache.
 CPU_BLOCK_BYTES = 256 << 10
 CPU_TASKS_PER_CORE = 8
-BATCH_BYTES_PER_UNIT = 24 << 20
+BATCH_BYTES_PER_UNIT = 16 << 20
 SMALLEST_EFFICIENT_BATCH = 8
 LARGEST_EFFICIENT_BATCH = 1024
 GPU_GROUP_ITEMS = 128
@@ -123,11 +123,12 @@ def _most_group_items(target: Target) -> int:
     return target.max_group_items or GPU_LEAST_GROUP_ITEMS
 
 
-def efficient_batch_size(target: Target, image_bytes: int) -> int:
+def efficient_batch_size(target: Target, image_bytes: int, weight_bytes: int) -> int:
     """Enough images to repay reading the weights and to occupy every compute unit, but no more.
 
     On a CPU, a larger batch would only push its own activations out of the caches.
     """
-    images = BATCH_BYTES_PER_UNIT * max(1, target.compute_units) // max(1, image_bytes)
-    power_of_two = 1 << max(1, images).bit_length() - 1
-    return min(max(power_of_two, SMALLEST_EFFICIENT_BATCH), LARGEST_EFFICIENT_BATCH)
+    units = target.compute_units
+    by_memory = max(BATCH_BYTES_PER_UNIT * max(1, units), weight_bytes // 3) // max(1, image_bytes)
+    images = min(max(by_memory, units // 2, SMALLEST_EFFICIENT_BATCH), LARGEST_EFFICIENT_BATCH)
+    return 1 << (images.bit_length() - 1)
