@@ -37,6 +37,14 @@ def float_sizes(network: Network) -> dict[str, int]:
     }
 
 
+def tensor_sizes(network: Network) -> dict[str, int]:
+    """The bytes of each activation for one image, stored densely in its own type."""
+    return {
+        name: size // FLOAT_BYTES if name in network.encodings else size
+        for name, size in float_sizes(network).items()
+    }
+
+
 def plan_memory(
     network: Network,
     sizes: Mapping[str, int] | None = None,
@@ -52,7 +60,7 @@ def plan_memory(
     earlier one whose bytes it shares. `scratch` is the workspace that a layer needs while it runs.
     With `keep_all`, every activation survives to the end; otherwise only the output does.
     """
-    sizes = float_sizes(network) if sizes is None else sizes
+    sizes = tensor_sizes(network) if sizes is None else sizes
     aliases, scratch = aliases or {}, scratch or {}
     end = len(network.layers)
     tensors = {network.input: _Block(sizes[network.input], 0, 0)}

@@ -1,22 +1,21 @@
-"""What each layer computes, in NumPy. Arithmetic is float64, and each output is stored as float32.
+"""What each layer computes, in NumPy. Arithmetic is float64, and floats are stored as float32.
 
 Arrays here have the batch as their first axis, so a layer's axis i is their axis i + 1.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, assert_never
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gatewright.kernels.network import graph
+from gatewright.kernels.network import graph, windows
+from gatewright.kernels.network.byte_reference import run_byte_layer
 from gatewright.kernels.network.graph import Activation, Floats, Layer, Network
 
 Array = NDArray[np.floating[Any]]
-
-# The most float64 values that a convolution unfolds or converts at a time, beyond one image's.
-_BLOCK_VALUES = 1 << 21
+Tensor = NDArray[Any]
+"""Float32 or bytes."""
 
 _OPERATIONS: dict[graph.Operation, Callable[[Array, Array], Array]] = {
     "add": np.add,
@@ -42,7 +41,7 @@ def run_network(network: Network, images: NDArray[Any]) -> Floats:
     return tensors[network.output]
 
 
-def trace_network(network: Network, images: NDArray[Any]) -> dict[str, Floats]:
+def trace_network(network: Network, images: NDArray[Any]) -> dict[str, Tensor]:
     """The input and every layer's output for a batch, by name."""
     tensors = _starting_tensors(network, images)
     for layer in network.layers:
@@ -50,11 +49,14 @@ def trace_network(network: Network, images: NDArray[Any]) -> dict[str, Floats]:
     return {name: values for name, values in tensors.items() if name not in network.constants}
 
 
-def run_layer(layer: Layer, inputs: Sequence[Floats]) -> Floats:
+def run_layer(layer: Layer, inputs: Sequence[Tensor]) -> Tensor:
     """One layer's output. A constant operand is passed with a batch of one."""
     # Infinities and NaNs are answers here, as they are on a device.
     with np.errstate(all="ignore"):
-        return np.ascontiguousarray(_compute(layer, inputs), np.float32)
+        if isinstance(layer, graph.ByteLayer):
+            return np.ascontiguousarray(run_byte_layer(layer, inputs))
+        stored = np.uint8 if inputs[0].dtype == np.uint8 else np.float32
+        return np.ascontiguousarray(_compute(layer, inputs), stored)
 
 
 def activate(activation: Activation, x: Array) -> Array:
@@ -86,7 +88,7 @@ def _erf(x: Array) -> Array:
     return np.asarray(erf(x))
 
 
-def _starting_tensors(network: Network, images: NDArray[Any]) -> dict[str, Floats]:
+def _starting_tensors(network: Network, images: NDArray[Any]) -> dict[str, Tensor]:
     if images.shape[1:] != network.input_shape:
         raise ValueError(f"expected images of shape {network.input_shape}, not {images.shape[1:]}")
     tensors = {name: values[np.newaxis] for name, values in network.constants.items()}
@@ -94,11 +96,11 @@ def _starting_tensors(network: Network, images: NDArray[Any]) -> dict[str, Float
     return tensors
 
 
-def _compute(layer: Layer, inputs: Sequence[Floats]) -> Array:
+def _compute(layer: graph.FloatLayer, inputs: Sequence[Tensor]) -> Array:
     x = inputs[0]
     match layer:
         case graph.Convolution():
-            sums = _convolve(layer, x)
+            sums = windows.convolve(layer, x, 0)
             sums += layer.bias[:, np.newaxis, np.newaxis]
             for residual in inputs[1:]:
                 sums += residual
@@ -132,66 +134,15 @@ def _compute(layer: Layer, inputs: Sequence[Floats]) -> Array:
             assert_never(layer)
 
 
-def _windows(layer: graph.Convolution | graph.Pooling, x: Array, fill: float) -> Array:
-    """A view of shape (images, channels, rows, columns, window height, window width)."""
-    window = layer.window
-    padding, spans = [(0, 0), (0, 0)], []
-    for axis in (0, 1):
-        cells = window.cells(axis, layer.shape[axis + 1])
-        padding.append((window.pads[axis], max(0, cells[-1, -1] + 1 - x.shape[axis + 2])))
-        spans.append(cells[0, -1] - cells[0, 0] + 1)
-    if np.any(padding):
-        x = np.pad(x, padding, constant_values=fill)
-    views = sliding_window_view(x, spans, axis=(2, 3))
-    down, across = window.strides
-    views = views[:, :, ::down, ::across, :: window.dilations[0], :: window.dilations[1]]
-    return views[:, :, : layer.shape[1], : layer.shape[2]]
-
-
-def _blocks(count: int, values_each: int) -> Iterator[slice]:
-    step = max(1, _BLOCK_VALUES // values_each)
-    return (slice(start, start + step) for start in range(0, count, step))
-
-
-def _convolve(layer: graph.Convolution, x: Floats) -> NDArray[np.float64]:
-    filters, rows, columns = layer.shape
-    weights = layer.weights.reshape(layer.groups, filters // layer.groups, -1)
-    groups, group_filters, depth = weights.shape
-    windows = _windows(layer, x, 0.0)
-    sums = np.empty((groups, group_filters, len(x), rows * columns))
-    for images in _blocks(len(x), groups * depth * rows * columns):
-        unfolded = windows[images].transpose(1, 4, 5, 0, 2, 3).astype(np.float64, order="C")
-        unfolded = unfolded.reshape(groups, depth, -1)
-        for block in _blocks(group_filters, groups * depth):
-            target = sums[:, block, images]
-            target[...] = (weights[:, block].astype(np.float64) @ unfolded).reshape(target.shape)
-    return sums.reshape(filters, len(x), rows, columns).swapaxes(0, 1)
-
-
-def _pool(layer: graph.Pooling, x: Floats) -> Array:
-    window = layer.window
-    start, combine = (-np.inf, np.maximum) if layer.kind == "max" else (0.0, np.add)
-    windows = _windows(layer, x, start)
-    result = np.full(windows.shape[:4], start)
-    for row, column in np.ndindex(*window.size):
-        combine(result, windows[..., row, column], out=result)
+def _pool(layer: graph.Pooling, x: Tensor) -> Array:
     if layer.kind == "max":
-        return result
-    counts = []
-    for axis in (0, 1):
-        first, end = 0, x.shape[axis + 2]
-        if layer.count_padding:
-            first, end = -window.pads[axis], end + window.pads[axis + 2]
-        cells = window.cells(axis, layer.shape[axis + 1])
-        counts.append(((cells >= first) & (cells < end)).sum(axis=1))
-    result /= np.outer(*counts)
-    return result
+        lowest = 0 if x.dtype == np.uint8 else -np.inf
+        return windows.fold(layer, x, np.maximum, lowest)
+    return windows.fold(layer, x, np.add, 0.0) / windows.divisors(layer, x.shape[2:])
 
 
 def _normalize_locally(layer: graph.LocalResponseNorm, x: Array) -> Array:
-    reach = ((layer.size - 1) // 2, layer.size // 2)
-    squares = np.pad(x * x, [(0, 0), reach, (0, 0), (0, 0)])
-    sums = sliding_window_view(squares, layer.size, axis=1).sum(axis=-1)
+    sums = windows.sum_over_channels(x * x, layer.size)
     return np.asarray(x / (layer.bias + layer.alpha / layer.size * sums) ** layer.beta)
 
 
