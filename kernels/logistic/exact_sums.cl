@@ -26,6 +26,14 @@ static LossTerm loss_term(float loss) {
     return term;
 }
 
+// Where a slot keeps a word of the sums. With EVEN_FEATURES_FIRST, each 16 features are kept as
+// the even ones and then the odd ones, so that a GPU's neighbouring work-items add side by side.
+static size_t place_in_slot(size_t word) {
+    if (!EVEN_FEATURES_FIRST || word >= INTERCEPTS)
+        return word;
+    return word / 16 * 16 + word % 2 * 8 + word % 16 / 2;
+}
+
 // Totals the slots into `sums`, and clears the slots for the next launch.
 __kernel void collect_slots(__global long *slot_sums, int slots, __global long *sums) {
     const size_t first = get_global_id(0) * COLLECT_WORDS;
@@ -33,8 +41,9 @@ __kernel void collect_slots(__global long *slot_sums, int slots, __global long *
     for (int slot = 0; slot < slots; slot++) {
         __global long *from = slot_sums + (size_t)slot * SLOT_WORDS;
         for (size_t word = first; word < end; word++) {
-            sums[word] = slot == 0 ? from[word] : sums[word] + from[word];
-            from[word] = 0;
+            const size_t place = place_in_slot(word);
+            sums[word] = slot == 0 ? from[place] : sums[word] + from[place];
+            from[place] = 0;
         }
     }
 }

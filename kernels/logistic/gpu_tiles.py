@@ -10,6 +10,7 @@ from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.target import Target
 
 WARP_ITEMS = 32
+MOST_WARPS = 8
 STEP = 16
 STEP_OUTPUTS = 8
 CHUNK_BYTES = 16
@@ -18,13 +19,23 @@ CHUNK_FLOATS = 4
 FUSED_BLOCK_ROWS = 512
 TWO_PASS_BLOCK_ROWS = 2048
 SEGMENT_FEATURES = 2048
+# Hopper's copy engine pays for lines of at least this many chunks.
+BULK_LINE_CHUNKS = 48
 SPAN_BYTES = 512 << 20
 
 # For devices that report 0.
 ASSUMED_LOCAL_BYTES = 16 << 10
 ASSUMED_GROUP_ITEMS = 64
+HOPPER = 90
 # NVIDIA's driver reports 48 KiB, but gives static arrays all that a Hopper multiprocessor has.
 HOPPER_LOCAL_BYTES = 226 << 10
+
+
+class Registers(NamedTuple):
+    """What a work-item can hold, in product steps."""
+
+    gradient_steps: int
+    output_steps: int
 
 
 class FusedTiles(NamedTuple):
@@ -52,28 +63,42 @@ def gpu_plan(problem: Problem, target: Target) -> KernelPlan:
 
 
 def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan]:
+    for fused_tiles in _fused_tiles(problem, target):
+        yield fused_plan(problem, target, fused_tiles)
+    # Only tensor cores' copies run in the background, so only they gain from more stages.
     tensor_cores = _has_tensor_cores(target)
-    feature_steps = math.ceil(problem.features / STEP)
-    output_steps = math.ceil(problem.outputs / STEP_OUTPUTS)
-    most_warps = min(8, _power_of_two_below(_group_items(target) // WARP_ITEMS))
-    # A work-item has registers for this many steps of results, at four floats each.
-    most_steps, most_output_steps = (32, 8) if tensor_cores else (16, 4)
-
-    warps = min(_power_of_two_above(max(feature_steps / 4, output_steps)), most_warps)
-    held_steps = math.ceil(feature_steps / warps) * output_steps
-    if held_steps <= most_steps and output_steps <= most_output_steps:
-        # A tile's residuals are held in registers too.
-        for tile_rows in (32, 16) if 2 * output_steps <= most_output_steps else (16,):
-            yield fused_plan(problem, target, FusedTiles(warps, tile_rows, 1 + tensor_cores))
-        if tensor_cores and feature_steps >= 2 * warps:
-            yield fused_plan(problem, target, FusedTiles(warps, 16, stages=3, parts=2))
-
-    most_outputs = most_output_steps * STEP_OUTPUTS
+    most_outputs = _registers(target).output_steps * STEP_OUTPUTS
     for warps in (4, 2, 1):
         for depth, stages in ((32, 3), (32, 2), (16, 2)) if tensor_cores else ((32, 1), (16, 1)):
-            yield two_pass_plan(
-                problem, target, TwoPassTiles(warps, 2, most_outputs, depth, stages)
-            )
+            tiles = TwoPassTiles(warps, 2, most_outputs, depth, stages)
+            yield two_pass_plan(problem, target, tiles)
+
+
+def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
+    """The tiles that a work-item has the registers for, best first."""
+    registers = _registers(target)
+    feature_steps = math.ceil(problem.features / STEP)
+    output_steps = math.ceil(problem.outputs / STEP_OUTPUTS)
+    most_warps = min(MOST_WARPS, _power_of_two_below(_group_items(target) // WARP_ITEMS))
+    warps = min(_power_of_two_above(max(feature_steps / 4, output_steps)), most_warps)
+    stages = 2 if _has_tensor_cores(target) else 1
+
+    candidates = []
+    # Two groups on a multiprocessor fill each other's waits.
+    half = FusedTiles(MOST_WARPS // 2, 32, stages)
+    two_fit = 2 * fused_plan(problem, target, half).local_bytes <= _local_bytes(target)
+    if warps == MOST_WARPS and two_fit:
+        candidates.append(half)
+    for tile_rows in (32, 16):
+        candidates.append(FusedTiles(warps, tile_rows, stages))
+        if stages > 1 and feature_steps >= 2 * warps:
+            candidates.append(FusedTiles(warps, tile_rows, stages=3, parts=2))
+
+    for tiles in candidates:
+        gradient_steps = math.ceil(feature_steps / tiles.warps) * output_steps
+        residual_steps = tiles.tile_rows // STEP * output_steps
+        if gradient_steps <= registers.gradient_steps and residual_steps <= registers.output_steps:
+            yield tiles
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
@@ -85,16 +110,20 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     residual_stride = _factor_stride(target, tile_rows)
     share_stride = _stride(round_up(problem.outputs, STEP_OUTPUTS) // CHUNK_FLOATS, 2)
     local_bytes = CHUNK_BYTES * (
-        stages * tile_rows * value_stride
+        stages * (tile_rows * value_stride + 1)
         + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
         + problem.outputs * (coefficient_stride + residual_stride)
         + min(warps, part_steps) * tile_rows * share_stride
     )
-    # A group that fills a multiprocessor stays for many blocks, as nothing would hide its start.
-    stays = 2 * local_bytes > _local_bytes(target) and _has_tensor_cores(target)
+    # Where few groups fit at once, little hides a group's start, so each stays for many blocks.
+    fitting = _local_bytes(target) // local_bytes
+    stays = _has_tensor_cores(target) and fitting <= 2
+    resident = target.compute_units * min(fitting, MOST_WARPS // warps)
+    in_bulk = target.nvidia_architecture == HOPPER and value_stride >= BULK_LINE_CHUNKS
+    arrival = f"logistic/gradient_gpu_arrival_{'bulk' if in_bulk else 'batches'}.cl"
     return FusedPlan(
         problem=problem,
-        headers=_headers(problem, target),
+        headers=(*_headers(problem, target), arrival),
         source="logistic/gradient_gpu_fused.cl",
         tiles={
             "STEP_FACTOR_CHUNKS": _step_factor_chunks(target),
@@ -112,7 +141,7 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
         block_rows=FUSED_BLOCK_ROWS,
         local_bytes=local_bytes,
         group_items=warps * WARP_ITEMS,
-        most_groups=target.compute_units if stays and target.compute_units else None,
+        most_groups=resident if stays and resident else None,
     )
 
 
@@ -175,8 +204,12 @@ def _has_tensor_cores(target: Target) -> bool:
     return target.nvidia_architecture >= 80
 
 
+def _registers(target: Target) -> Registers:
+    return Registers(32, 8) if _has_tensor_cores(target) else Registers(16, 4)
+
+
 def _local_bytes(target: Target) -> int:
-    if target.nvidia_architecture == 90:
+    if target.nvidia_architecture == HOPPER:
         return HOPPER_LOCAL_BYTES
     return target.local_bytes or ASSUMED_LOCAL_BYTES
 

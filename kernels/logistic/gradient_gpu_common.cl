@@ -8,7 +8,8 @@
 //
 // One of the gradient_gpu_product_*.cl files supplies the step: the types Values and Factors,
 // their loaders, and `plus_term`, whose TERMS terms make up the product. Each term waits for the
-// one before, so kernels take a term of several products before the next term of any.
+// one before, so kernels take a term of several products before the next term of any. A sum of
+// products whose factors were loaded for fewer than 8 outputs must go through `finished`.
 //
 // A warp is eight quads of four work-items. Each work-item gets a float4 of the result, in which
 // .xy and .zw are outputs 2 * QUAD_ITEM and the next, of
@@ -88,19 +89,19 @@ INLINE void add_loss(__global long *sums, float loss) {
     add_exactly(sums + term.word, term.amount);
 }
 
-// Adds one step's worth of a block's gradient to the exact sums.
+// Adds one step's worth of a block's gradient to a slot, with its even features first.
 INLINE void add_gradient(__global long *sums, int first_feature, int first_output, float4 gradient,
                          float scale) {
     const int output = first_output + 2 * QUAD_ITEM;
-    __global long *own = sums + ((size_t)(2 * QUAD_ITEM) * PADDED_FEATURES + 2 * QUAD);
+    __global long *own = sums + ((size_t)(2 * QUAD_ITEM) * PADDED_FEATURES + QUAD);
     __global long *at = own + first_feature + (size_t)first_output * PADDED_FEATURES;
     if (output < OUTPUTS) {
         add_fixed_point(at, gradient.x, scale);
-        add_fixed_point(at + 1, gradient.z, scale);
+        add_fixed_point(at + 8, gradient.z, scale);
     }
     if (output + 1 < OUTPUTS) {
         add_fixed_point(at + PADDED_FEATURES, gradient.y, scale);
-        add_fixed_point(at + PADDED_FEATURES + 1, gradient.w, scale);
+        add_fixed_point(at + PADDED_FEATURES + 8, gradient.w, scale);
     }
 }
 
@@ -114,7 +115,7 @@ INLINE float2 sigmoid_outcome(float logit, bool is_label) {
 }
 
 // `of_label` is the label's logit and `others` the sum of exp over the other logits, all taken
-// relative to the largest.
+// relative to the largest. It is 0 when both are.
 INLINE float softmax_loss(float of_label, float others) {
     return log1p((exp(of_label) - 1.0f) + others) - of_label;
 }

@@ -22,7 +22,9 @@
 #define CHAINED_TURNS 4
 #define SHARES (WARPS < PART_STEPS ? WARPS : PART_STEPS)
 #define ROW_ITEMS (ITEMS / TILE_ROWS)
-#define ITEM_OUTPUTS ((OUTPUTS + ROW_ITEMS - 1) / ROW_ITEMS)
+#define EVEN_SPLIT ((OUTPUTS + ROW_ITEMS - 1) / ROW_ITEMS)
+// 1, 2 or a multiple of 4, to be read as vectors.
+#define ITEM_OUTPUTS (EVEN_SPLIT <= 2 ? EVEN_SPLIT : (EVEN_SPLIT + 3) / 4 * 4)
 #define OWN_ROW (ITEM / ROW_ITEMS)
 #define FIRST_OWN_OUTPUT (ITEM % ROW_ITEMS * ITEM_OUTPUTS)
 
@@ -31,6 +33,7 @@ typedef struct {
     // Only in a tile's last part.
     int labels[TILE_ROWS];
     float weights[TILE_ROWS];
+    Arrival arrival;
 } Stage;
 
 typedef float LogitShare[TILE_ROWS][SHARE_STRIDE * CHUNK_FLOATS];
@@ -58,25 +61,27 @@ INLINE Cursor fetch_part(__local Stage *stage, const int part, Cursor cursor,
     if (cursor.block < block_count) {
         const int width = steps_of(part) * STEP_VALUE_CHUNKS;
         values += (size_t)cursor.row * ROW_CHUNKS + part * PART_STEPS * STEP_VALUE_CHUNKS;
-        start_tile_copy(stage->values, VALUE_STRIDE, values, ROW_CHUNKS, TILE_ROWS, width,
-                        TILE_ROWS, width, ITEMS);
+        start_lines(stage->values, VALUE_STRIDE, values, ROW_CHUNKS, TILE_ROWS, width,
+                    &stage->arrival);
     }
     if (cursor.block < block_count && part == PARTS - 1) {
-        if (ITEM < TILE_ROWS / CHUNK_FLOATS) {
-            start_copy((__local Chunk *)stage->labels + ITEM,
-                       (__global const Chunk *)(labels + cursor.row) + ITEM, true);
-            start_copy((__local Chunk *)stage->weights + ITEM,
-                       (__global const Chunk *)(weights + cursor.row) + ITEM, true);
-        }
+        const int width = TILE_ROWS / CHUNK_FLOATS;
+        start_lines((__local Chunk *)stage->labels, width,
+                    (__global const Chunk *)(labels + cursor.row), width, 1, width,
+                    &stage->arrival);
+        start_lines((__local Chunk *)stage->weights, width,
+                    (__global const Chunk *)(weights + cursor.row), width, 1, width,
+                    &stage->arrival);
         cursor.row += TILE_ROWS;
         if (cursor.row == cursor.end)
             cursor = start_of_block(cursor.block + get_num_groups(0), blocks, block_count);
     }
-    end_batch_of_copies();
+    end_of_part(&stage->arrival);
     return cursor;
 }
 
-// Whether this warp has a `turn`th step in a part. The compiler can tell for all turns but one.
+// Whether this warp has a `turn`th step in a part. The compiler can tell for all but the last,
+// which is therefore taken first, while other warps have work to hide its waits.
 INLINE bool has_turn(const int part, const int turn) {
     const int steps_left = steps_of(part) - turn * WARPS;
     return steps_left >= WARPS || (steps_left > 0 && WARP < steps_left);
@@ -113,18 +118,19 @@ INLINE void add_part_logits(const int part, __local const Chunk *values,
     values += WARP * STEP_VALUE_CHUNKS;
     coefficients += (part * PART_STEPS + WARP) * STEP_FACTOR_CHUNKS;
 #pragma unroll
-    for (int first = 0; first < TURNS; first += CHAINED_TURNS) {
+    for (int last = TURNS - 1; last >= 0; last -= CHAINED_TURNS) {
+        const bool is_first = part == 0 && last == TURNS - 1;
         float4 chain[ROW_STEPS][OUTPUT_STEPS] = {{0.0f}};
 #pragma unroll
-        for (int turn = first; turn < first + CHAINED_TURNS; turn++)
-            if (has_turn(part, turn))
+        for (int turn = last; turn > last - CHAINED_TURNS; turn--)
+            if (turn >= 0 && has_turn(part, turn))
                 chain_logits(values + turn * WARPS * STEP_VALUE_CHUNKS,
                              coefficients + turn * WARPS * STEP_FACTOR_CHUNKS, chain);
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++)
 #pragma unroll
             for (int o = 0; o < OUTPUT_STEPS; o++)
-                logits[r][o] = part + first == 0 ? chain[r][o] : logits[r][o] + chain[r][o];
+                logits[r][o] = is_first ? chain[r][o] : logits[r][o] + chain[r][o];
     }
 }
 
@@ -134,29 +140,44 @@ INLINE void share_logits(float4 logits[ROW_STEPS][OUTPUT_STEPS], __local LogitSh
 #pragma unroll
         for (int o = 0; o < OUTPUT_STEPS; o++) {
             const int row = r * STEP + QUAD, output = o * STEP_OUTPUTS + 2 * QUAD_ITEM;
-            *(__local float2 *)&shares[WARP][row][output] = logits[r][o].xy;
-            *(__local float2 *)&shares[WARP][row + 8][output] = logits[r][o].zw;
+            const float4 share = finished(logits[r][o], OUTPUTS - o * STEP_OUTPUTS);
+            *(__local float2 *)&shares[WARP][row][output] = share.xy;
+            *(__local float2 *)&shares[WARP][row + 8][output] = share.zw;
         }
+}
+
+// Up to four of a work-item's outputs, in one read.
+INLINE float4 read_share(__local const float *first) {
+    if (ITEM_OUTPUTS == 1)
+        return *first;
+    if (ITEM_OUTPUTS == 2)
+        return (*(__local const float2 *)first).xyxy;
+    return *(__local const float4 *)first;
 }
 
 // Outputs past the last get a logit that gives them no probability.
 INLINE void gather_logits(__local const LogitShare *shares, const float *intercepts,
                           float *logits) {
 #pragma unroll
-    for (int k = 0; k < ITEM_OUTPUTS; k++) {
-        const int output = FIRST_OWN_OUTPUT + k;
-        float sum = 0.0f;
+    for (int first = 0; first < ITEM_OUTPUTS; first += 4) {
+        const int output = FIRST_OWN_OUTPUT + first < OUTPUTS ? FIRST_OWN_OUTPUT + first : 0;
+        float4 sum = read_share(&shares[0][OWN_ROW][output]);
 #pragma unroll
-        for (int share = 0; share < SHARES; share++)
-            sum += shares[share][OWN_ROW][min(output, OUTPUTS - 1)];
-        logits[k] = output < OUTPUTS ? sum + intercepts[k] : -INFINITY;
+        for (int share = 1; share < SHARES; share++)
+            sum += read_share(&shares[share][OWN_ROW][output]);
+        const float sums[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+        for (int k = first; k < first + 4; k++)
+            if (k < ITEM_OUTPUTS)
+                logits[k] =
+                    FIRST_OWN_OUTPUT + k < OUTPUTS ? sums[k % 4] + intercepts[k] : -INFINITY;
     }
 }
 
-// Replaces this work-item's logits by weighted residuals, and returns its part of the row's loss.
-// `label` counts from the work-item's first output.
+// Replaces this work-item's logits by residuals, before the row's weight, and returns what
+// `loss_of` needs. `label` counts from the work-item's first output.
 #if SOFTMAX
-INLINE float to_residuals(float *logits, int label, float weight, __local float *exchange) {
+INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
     float largest = logits[0];
 #pragma unroll
     for (int k = 1; k < ITEM_OUTPUTS; k++)
@@ -165,36 +186,46 @@ INLINE float to_residuals(float *logits, int label, float weight, __local float 
     for (int mask = 1; mask < ROW_ITEMS; mask *= 2)
         largest = fmax(largest, from_partner(largest, mask, exchange));
 
-    float of_label = 0.0f, others = 0.0f;
+    float of_label = 0.0f, own = 0.0f, others = 0.0f;
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
         const float shifted = logits[k] - largest;
+        logits[k] = exp(shifted);
         of_label = k == label ? shifted : of_label;
-        logits[k] = k == label ? 0.0f : exp(shifted);
-        others += logits[k];
+        own = k == label ? logits[k] : own;
+        others += k == label ? 0.0f : logits[k];
     }
 #pragma unroll
     for (int mask = 1; mask < ROW_ITEMS; mask *= 2) {
-        of_label += from_partner(of_label, mask, exchange);
+        own += from_partner(own, mask, exchange);
         others += from_partner(others, mask, exchange);
     }
 
-    const float share = weight / (exp(of_label) + others);
+    const float share = 1.0f / (own + others);
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
         logits[k] = share * (k == label ? -others : logits[k]);
-    return FIRST_OWN_OUTPUT == 0 ? weight * softmax_loss(of_label, others) : 0.0f;
+    return (float2)(of_label, label >= 0 && label < ITEM_OUTPUTS ? others : 0.0f);
+}
+
+// The work-item's part of its row's loss: all of it for the one that has the label.
+INLINE float loss_of(float2 outcome) {
+    return softmax_loss(outcome.x, outcome.y);
 }
 #else
-INLINE float to_residuals(float *logits, int label, float weight, __local float *exchange) {
+INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
     float loss = 0.0f;
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
         const float2 outcome = sigmoid_outcome(logits[k], k == label);
-        logits[k] = weight * outcome.x;
+        logits[k] = outcome.x;
         loss += outcome.y;
     }
-    return weight * loss;
+    return loss;
+}
+
+INLINE float loss_of(float2 outcome) {
+    return outcome.x;
 }
 #endif
 
@@ -203,9 +234,9 @@ INLINE void add_part_gradient(const int part, __local const Chunk *values,
                               float4 gradient[TURNS][OUTPUT_STEPS]) {
     values += WARP * STEP_VALUE_CHUNKS;
 #pragma unroll
-    for (int turn = 0; turn < TURNS; turn++) {
+    for (int turn = TURNS - 1; turn >= 0; turn--) {
         if (!has_turn(part, turn))
-            break;
+            continue;
         float4 chain[OUTPUT_STEPS] = {0.0f};
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++) {
@@ -251,11 +282,9 @@ INLINE void add_block_gradient(__global long *sums, float4 gradient[PARTS][TURNS
             for (int o = 0; o < OUTPUT_STEPS; o++)
                 if (has_turn(part, turn))
                     add_gradient(sums + (part * PART_STEPS + turn * WARPS) * STEP, WARP * STEP,
-                                 o * STEP_OUTPUTS, gradient[part][turn][o], scale);
-}
-
-INLINE int stage_after(int stage) {
-    return stage == STAGES - 1 ? 0 : stage + 1;
+                                 o * STEP_OUTPUTS,
+                                 finished(gradient[part][turn][o], OUTPUTS - o * STEP_OUTPUTS),
+                                 scale);
 }
 
 // `blocks` holds each block's first row and row count, both multiples of TILE_ROWS. Rows that pad
@@ -271,6 +300,9 @@ void gradient(__global const Chunk *values, __global const int *labels,
     __local float exchange[ITEMS];
     __local LogitShare *shares = (__local LogitShare *)share_chunks;
 
+    if (ITEM < STAGES)
+        prepare_arrival(&stages[ITEM].arrival);
+    barrier(CLK_LOCAL_MEM_FENCE);
     Cursor ahead = start_of_block(get_group_id(0), blocks, block_count);
 #pragma unroll
     for (int i = 0; i < STAGES; i++)
@@ -285,23 +317,23 @@ void gradient(__global const Chunk *values, __global const int *labels,
     for (int k = 0; k < ITEM_OUTPUTS; k++)
         intercepts[k] = parameters[INTERCEPTS + min(FIRST_OWN_OUTPUT + k, OUTPUTS - 1)];
 
-    int stage = 0;
+    uint parts_done = 0;
     for (int block = get_group_id(0); block < block_count; block += get_num_groups(0)) {
         float4 gradient[PARTS][TURNS][OUTPUT_STEPS] = {{{0.0f}}};
         float intercept_gradient[ITEM_OUTPUTS] = {0.0f};
         float loss = 0.0f;
+        // The coefficients are stored, and the last block is done with `shares`.
+        barrier(CLK_LOCAL_MEM_FENCE);
 
         for (int rows_left = blocks[block].y; rows_left > 0; rows_left -= TILE_ROWS) {
-            __local const Stage *last_part = stages + (PARTS == 1 ? stage : stage_after(stage));
+            __local const Stage *last_part = stages + (parts_done + PARTS - 1) % STAGES;
             float4 logits[ROW_STEPS][OUTPUT_STEPS];
-            AWAIT_ALL_BATCHES_BUT(STAGES - 1);
-            barrier(CLK_LOCAL_MEM_FENCE);
-            add_part_logits(0, stages[stage].values, coefficients, logits);
-#if PARTS == 2
-            AWAIT_ALL_BATCHES_BUT(STAGES - 2);
-            barrier(CLK_LOCAL_MEM_FENCE);
-            add_part_logits(1, last_part->values, coefficients, logits);
-#endif
+#pragma unroll
+            for (int part = 0; part < PARTS; part++) {
+                __local Stage *stage = stages + (parts_done + part) % STAGES;
+                await_part(part, &stage->arrival, (parts_done + part) / STAGES);
+                add_part_logits(part, stage->values, coefficients, logits);
+            }
             if (has_turn(0, 0))
                 share_logits(logits, shares);
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -309,10 +341,12 @@ void gradient(__global const Chunk *values, __global const int *labels,
             float own[ITEM_OUTPUTS];
             gather_logits(shares, intercepts, own);
             const int label = last_part->labels[OWN_ROW] - FIRST_CLASS - FIRST_OWN_OUTPUT;
-            loss += to_residuals(own, label, last_part->weights[OWN_ROW], exchange);
+            const float weight = last_part->weights[OWN_ROW];
+            const float2 outcome = to_residuals(own, label, exchange);
 #pragma unroll
             for (int k = 0; k < ITEM_OUTPUTS; k++) {
                 const int output = FIRST_OWN_OUTPUT + k;
+                own[k] *= weight;
                 if (output < OUTPUTS)
                     store_residual(residual_lines + output * RESIDUAL_STRIDE, OWN_ROW, own[k]);
                 intercept_gradient[k] += own[k];
@@ -326,12 +360,14 @@ void gradient(__global const Chunk *values, __global const int *labels,
                                  residuals[r]);
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
-                add_part_gradient(part, stages[stage].values, residuals, gradient[part]);
+                __local Stage *stage = stages + parts_done++ % STAGES;
+                add_part_gradient(part, stage->values, residuals, gradient[part]);
                 barrier(CLK_LOCAL_MEM_FENCE);
-                ahead = fetch_part(stages + stage, (part + STAGES) % PARTS, ahead, values, labels,
-                                   weights, blocks, block_count);
-                stage = stage_after(stage);
+                ahead = fetch_part(stage, (part + STAGES) % PARTS, ahead, values, labels, weights,
+                                   blocks, block_count);
             }
+            // Nothing waits for the loss, so it is found while the next tile arrives.
+            loss += weight * loss_of(outcome);
         }
 
         add_loss_and_intercepts(sums, loss, intercept_gradient, scale, shares, exchange);

@@ -1,12 +1,14 @@
 // The product step of gradient_gpu_common.cl on tensor cores, for uint8 rows.
 //
-// A byte is exact in bfloat16, and a float32 factor is exactly the sum of three.
+// A byte is exact in bfloat16, and a float32 factor is the sum of three. Where a step has at most
+// two outputs, their three parts go side by side in its eight columns and take one instruction.
 
 typedef uint4 Values;
 
 // Stored as two chunks of each.
 typedef struct {
     uint2 high, middle, low;
+    bool side_by_side;  // all in `high`
 } Factors;
 
 // Values come out of `bytes_to_bf16` this much too small, and factors make up for it.
@@ -31,10 +33,16 @@ INLINE void store_residual(FACTOR_SPACE Chunk *line, uint row, float residual) {
 }
 
 INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
+    if (outputs <= 2) {
+        const int line = min(LANE % 2, outputs - 1), part = min(LANE % 8 / 2, 2);
+        const uint2 parts = load_two_matrices(corner, line * stride + 2 * part + LANE / 8 % 2);
+        const Factors factors = {parts, (uint2)0, (uint2)0, true};
+        return factors;
+    }
     const int line = line_to_load(outputs) * stride;
     const uint4 larger = load_four_matrices(corner, line + LANE / 8);
-    const Factors factors = {larger.lo, larger.hi,
-                             load_two_matrices(corner, line + 4 + LANE / 8 % 2)};
+    const uint2 low = load_two_matrices(corner, line + 4 + LANE / 8 % 2);
+    const Factors factors = {larger.lo, larger.hi, low, false};
     return factors;
 }
 
@@ -69,5 +77,17 @@ INLINE Values load_transposed_values(__local const Chunk *corner, const int stri
 
 INLINE float4 plus_term(const int term, Values values, Factors factors, float4 sum) {
     const uint2 part = term == 0 ? factors.low : term == 1 ? factors.middle : factors.high;
-    return mma_bf16(values, part, sum);
+    return factors.side_by_side && term < TERMS - 1 ? sum : mma_bf16(values, part, sum);
+}
+
+// Right for the first work-item of a quad, whose next two hold the middle and low parts.
+INLINE float sum_of_parts(float own) {
+    return own + (from_partner(own, 1, 0) + from_partner(own, 2, 0));
+}
+
+INLINE float4 finished(float4 sum, const int outputs) {
+    if (outputs > 2)
+        return sum;
+    return (float4)(sum_of_parts(sum.x), sum_of_parts(sum.y), sum_of_parts(sum.z),
+                    sum_of_parts(sum.w));
 }

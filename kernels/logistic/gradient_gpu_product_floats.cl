@@ -91,3 +91,7 @@ INLINE float4 plus_term(const int term, Values values, Factors factors, float4 s
     default: return mma_tf32(values.heads.hi, factors.heads.hi, sum);
     }
 }
+
+INLINE float4 finished(float4 sum, const int outputs) {
+    return sum;
+}

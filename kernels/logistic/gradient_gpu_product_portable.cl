@@ -71,3 +71,7 @@ INLINE float4 plus_term(const int term, Values values, Factors factors, float4 s
            (float4)(dot16(values.first, factors.first), dot16(values.first, factors.second),
                     dot16(values.second, factors.first), dot16(values.second, factors.second));
 }
+
+INLINE float4 finished(float4 sum, const int outputs) {
+    return sum;
+}

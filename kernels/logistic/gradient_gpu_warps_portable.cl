@@ -10,7 +10,7 @@ INLINE void start_copy(__local uint4 *to, __global const uint4 *from, bool prese
 
 // These copies are over as soon as they start.
 INLINE void end_batch_of_copies(void) {}
-#define AWAIT_ALL_BATCHES_BUT(latest)
+#define AWAIT_ALL_BATCHES_BUT(latest) ((void)0)
 
 INLINE void add_now(float4 *total, float4 amount) {
     *total += amount;

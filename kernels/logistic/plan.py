@@ -52,6 +52,7 @@ class KernelPlan:
             "SCRATCH_FLOATS": self.scratch_floats,
             "SLOT_WORDS": self.slot_words,
             "COLLECT_WORDS": self.collect_words,
+            "EVEN_FEATURES_FIRST": isinstance(self, GpuPlan),
             "FACTORS_STAY_ON_CHIP": isinstance(self, FusedPlan),
             **self.tiles,
         }

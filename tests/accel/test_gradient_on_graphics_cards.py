@@ -11,7 +11,7 @@ from gatewright.kernels.logistic.exact_sums import decode
 from gatewright.kernels.logistic.gpu_tiles import gpu_plan
 from gatewright.kernels.logistic.known_answer import relative_error
 from gatewright.kernels.logistic.plan import FusedPlan, TwoPassPlan
-from gatewright.kernels.logistic.problem import Rows
+from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Rows
 from gatewright.kernels.target import Target
 from support.gradients import random_case, split_rows, sums_of
 from support.oclgrind import oclgrind_log
@@ -43,6 +43,45 @@ def test_the_shapes_reach_both_kernels():
 def test_the_portable_kernels_match_the_reference(runtime, shape, rows, logit):
     problem, data, parameters = random_case(rows, *shape, weighted=True, logit=logit)
     sums = sums_of(engine_for(runtime, problem, PORTABLE), split_rows(data, 550), parameters)
+    assert relative_error(sums, problem, data, parameters) < 1e-5
+
+
+# Between them, these reach every tile choice and every remainder of the tensor-core kernels.
+GPU_SHAPES = [
+    (3, 64, "softmax", "float32"),
+    (100, 33, "sigmoid", "uint8"),
+    (200, 9, "softmax", "uint8"),
+    (784, 10, "softmax", "float32"),
+    (784, 26, "softmax", "uint8"),
+    (800, 2, "sigmoid", "uint8"),
+    (1500, 1, "sigmoid", "float32"),
+    (3000, 5, "softmax", "uint8"),
+    (2047, 64, "softmax", "float32"),
+    (300, 70, "sigmoid", "float32"),
+    (1, 20_000, "softmax", "float32"),
+    (100_000, 1, "sigmoid", "uint8"),
+]
+
+
+@pytest.mark.parametrize("shape", GPU_SHAPES, ids=str)
+def test_awkward_shapes_on_a_real_card(runtime, shape):
+    if not runtime.target.is_gpu:
+        pytest.skip("tensor-core kernels need a GPU")
+    # Ampere's plans, with less local memory and no copy engine, run on later cards too.
+    older = min(runtime.target.nvidia_architecture, 80)
+    problem, data, parameters = random_case(700, *shape, weighted=True, logit=10.0)
+    for target in (runtime.target, dataclasses.replace(runtime.target, nvidia_architecture=older)):
+        sums = sums_of(engine_for(runtime, problem, target), split_rows(data, 600), parameters)
+        assert relative_error(sums, problem, data, parameters) < 1e-5
+
+
+def test_the_largest_model_on_a_real_card(runtime):
+    if not runtime.target.is_gpu:
+        pytest.skip("too slow for the GPU kernels on a CPU")
+    outputs = 1000
+    shape = (MAX_COEFFICIENTS // outputs, outputs, "softmax", "float32")
+    problem, data, parameters = random_case(40, *shape)
+    sums = sums_of(engine_for(runtime, problem, runtime.target), [data], parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
 
 
@@ -122,6 +161,15 @@ for rule, tiles, shape in [
         plan = dataclasses.replace(plan, most_groups=1)
     sums = sums_of(OpenCLEngine(runtime, plan, 1), split_rows(data, 50), parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
+
+
+class WithoutWideAtomics(type(plan)):
+    def program_text(self):
+        return "#undef cl_khr_int64_base_atomics\\n#define atom_add missing\\n" + super().program_text()
+
+
+engine = OpenCLEngine(runtime, WithoutWideAtomics(**vars(plan)), 1)
+assert (sums_of(engine, split_rows(data, 50), parameters) == sums).all()
 """
 
 
