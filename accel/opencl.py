@@ -33,6 +33,8 @@ class Runtime:
 
     def kernel(self, program_text: str, name: str) -> cl.Kernel:
         """A new handle on a kernel. Compiled programs are cached here and on disk."""
+        if self.device.kind == "fpga-emu":  # `channel` is a keyword of Intel's FPGA dialect
+            program_text = f"#define channel channel_\n{program_text}"
         if program_text not in self._programs:
             with self.explaining(f"build the kernel '{name}'"), warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -89,7 +91,13 @@ class Runtime:
         try:
             yield
         except cl.Error as error:
-            raise DeviceError(f"{self.device} could not {action}: {error}") from error
+            raise DeviceError(f"{self.device} could not {action}: {_cause(error)}") from error
+
+
+def _cause(error: cl.Error) -> str:
+    """One line: the compiler's first errors if there is a log, else OpenCL's own words."""
+    lines = str(error).strip().splitlines()
+    return "; ".join([line.strip() for line in lines if "error" in line][:3]) or lines[0]
 
 
 def _target(device: Device, handle: cl.Device) -> Target:

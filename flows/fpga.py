@@ -5,7 +5,7 @@ from typing import Any
 from gatewright.accel.fpga.build_folder import BuildManifest, choose_sites, write_build_folder
 from gatewright.accel.fpga.interfaces import gradient_kernels
 from gatewright.kernels.hls import gradient_design
-from gatewright.kernels.hls.cards import CARDS, CLOCK_MHZ, Resources
+from gatewright.kernels.hls.cards import CARDS, Resources
 from gatewright.kernels.hls.gradient_bench import BENCH_SOURCE, bench_files
 from gatewright.kernels.hls.gradient_design import GradientDesign, estimated_cycles
 from gatewright.kernels.logistic.problem import Problem
@@ -45,6 +45,7 @@ def generate_design(
         bench=BENCH_SOURCE,
         card=preset.title,
         platform=platform or preset.platform,
+        clock_mhz=preset.clock_mhz,
         banks=[site.bank for site in sites],
         estimates=_estimates(needed, workload, rows, len(sites)),
     )
@@ -122,5 +123,4 @@ def _estimates(needed: Resources, workload: Problem, rows: int, units: int) -> d
         | {"multipliers": gradient_design.MULTIPLIERS, "memory_bytes": needed.memory_bytes},
         "rows": rows,
         "cycles_per_iteration": estimated_cycles(workload, rows, units),
-        "clock_mhz": CLOCK_MHZ,
     }

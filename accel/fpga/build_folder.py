@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from gatewright.kernels.hls.cards import CLOCK_MHZ, CardPreset, Resources, Site
+from gatewright.kernels.hls.cards import CardPreset, Resources, Site
 from gatewright.kernels.hls.design import KernelSource
 from gatewright.storage.errors import DamagedDataError, InputError
 from gatewright.storage.locations import Location
@@ -27,6 +27,7 @@ class BuildManifest(BaseModel):
     bench: str = Field(pattern=FILE_NAME)
     card: str
     platform: str
+    clock_mhz: int
     banks: list[str]
     """One for each compute unit."""
     estimates: dict[str, Any]
@@ -60,7 +61,7 @@ def write_build_folder(
     overwrite: bool,
     sources: Iterable[Location] = (),
 ) -> None:
-    common = [f"platform={manifest.platform}", f"kernel_frequency={CLOCK_MHZ}"]
+    common = [f"platform={manifest.platform}", f"kernel_frequency={manifest.clock_mhz}"]
     texts = {
         **source.files,
         COMPILE_CONFIG: _lines(common),
@@ -102,8 +103,7 @@ def _connectivity(source: KernelSource, sites: Sequence[Site]) -> list[str]:
     for number, site in enumerate(sites, 1):
         unit = f"{source.function}_{number}"
         lines += [f"sp={unit}.{name}:{site.bank}" for name in buffers]
-        if site.region is not None:
-            lines.append(f"slr={unit}:{site.region}")
+        lines.append(f"slr={unit}:{site.region}")
     return lines
 
 

@@ -3,7 +3,6 @@
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from gatewright.storage.outputs import check_output_file
 from gatewright.storage.xclbin import read_xclbin
 
 VITIS = "v++"
+STANDARD_ERROR = 2
 
 
 def run_bench(folder: Path, flags: Sequence[str] = ("-O2",)) -> list[str]:
@@ -57,7 +57,7 @@ def build_bitstream(folder: Path, target: str, *, overwrite: bool) -> Path:
     linked.unlink(missing_ok=True)
     for command in _commands(manifest, target, result.name):
         # Its progress is a log, and standard output is for results.
-        code = subprocess.run(command, cwd=work, stdout=sys.stderr).returncode
+        code = subprocess.run(command, cwd=work, stdout=STANDARD_ERROR).returncode
         if code != 0:
             raise RunError(f"`{shlex.join(command)}` exited with {code}. Its logs are in {work}.")
     if not linked.exists():

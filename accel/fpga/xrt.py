@@ -25,7 +25,7 @@ class XrtCard:
 
     def __init__(self, device: Device, bitstream: Xclbin) -> None:
         assert device.xrt_handle is not None
-        _require_target(bitstream)
+        require_target(bitstream)
         self.device = device
         self.bitstream = bitstream
         try:
@@ -104,7 +104,7 @@ def open_xrt_units(device: Device, bitstream: Xclbin, layouts: Sequence[Unit]) -
     return [XrtUnit(_loaded[device.id], layout) for layout in layouts]
 
 
-def _require_target(bitstream: Xclbin) -> None:
+def require_target(bitstream: Xclbin) -> None:
     mode = os.environ.get("XCL_EMULATION_MODE") or "hw"
     if mode not in (bitstream.target, "noop"):
         remedy = "Unset XCL_EMULATION_MODE"

@@ -30,11 +30,10 @@ def xrt_trouble() -> str | None:
     library = next((name for name in _registered_libraries() if XRT_LIBRARY in name), None)
     if library is None:
         return "XRT is not registered with OpenCL. Install XRT and the card's platform package"
-    environment = os.environ | {"OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": ""}
     try:
         trial = subprocess.run(
             [sys.executable, "-P", "-c", TRIAL],
-            env=environment,
+            env=os.environ | _only([library]),
             capture_output=True,
             text=True,
             errors="replace",
@@ -58,7 +57,7 @@ def hiding_broken_xrt() -> Iterator[None]:
     if others == libraries or xrt_trouble() is None:
         yield
         return
-    hidden = {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": os.pathsep.join(others)}
+    hidden = _only(others)
     before = {name: os.environ[name] for name in hidden if name in os.environ}
     os.environ.update(hidden)
     try:
@@ -67,6 +66,12 @@ def hiding_broken_xrt() -> Iterator[None]:
         for name in hidden:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _only(libraries: list[str]) -> dict[str, str]:
+    """Settings that show the loader just these. An empty list would corrupt its heap."""
+    names = os.pathsep.join(libraries) or os.devnull
+    return {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": names}
 
 
 def _registered_libraries() -> list[str]:

@@ -41,7 +41,7 @@ def generate(dataset: str | None, out: str, as_json: bool, **options: Any) -> No
         print_json(manifest.model_dump())
         return
     estimates, unit = manifest.estimates, manifest.estimates["each_unit"]
-    cycles, clock = estimates["cycles_per_iteration"], estimates["clock_mhz"]
+    cycles, clock = estimates["cycles_per_iteration"], manifest.clock_mhz
     print_facts(
         {
             "Kernel": manifest.kernel,

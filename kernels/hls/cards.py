@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from gatewright.kernels.hls.design import ceil_div
 
-CLOCK_MHZ = 300
-# Fuller regions rarely route at that clock.
+# Fuller dies rarely route at full speed.
 USABLE_SHARE = 0.8
 GIB = 1 << 30
 
@@ -34,8 +33,7 @@ class Site:
     bank: str
     """As `v++` names it."""
     bank_bytes: int
-    region: str | None
-    """None leaves the choice to the tools."""
+    region: str
     available: Resources
 
     def shortage(self, needed: Resources) -> str | None:
@@ -44,7 +42,7 @@ class Site:
             usable = int(available * USABLE_SHARE)
             if need > usable:
                 return (
-                    f"an estimated {need:,} {name}, and {self.region or 'a die'} offers "
+                    f"an estimated {need:,} {name}, and {self.region} offers "
                     f"{usable:,} ({USABLE_SHARE:.0%} of {available:,})"
                 )
         return None
@@ -56,6 +54,7 @@ class CardPreset:
     platform: str
     sites: tuple[Site, ...]
     """Roomiest first."""
+    clock_mhz: int = 300
 
     def sites_for(self, needed: Resources) -> tuple[Site, ...]:
         return tuple(site for site in self.sites if site.shortage(needed) is None)
@@ -99,10 +98,11 @@ CARDS = {
         "AWS F1",
         "xilinx_aws-vu9p-f1_shell-v04261818_201920_3",
         (
-            Site("DDR[1]", 16 * GIB, None, _U200_OUTER),
-            Site("DDR[3]", 16 * GIB, None, _U200_OUTER),
-            Site("DDR[0]", 16 * GIB, None, _U200_MIDDLE),
+            Site("DDR[1]", 16 * GIB, "SLR2", _U200_OUTER),
+            Site("DDR[3]", 16 * GIB, "SLR0", _U200_OUTER),
+            Site("DDR[0]", 16 * GIB, "SLR1", _U200_MIDDLE),
         ),
+        clock_mhz=250,
     ),
 }
 DEFAULT_CARD = "u250"

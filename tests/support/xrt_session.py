@@ -1,0 +1,68 @@
+"""Drives the host code on XRT for each xclbin named, and prints what it did as JSON."""
+
+import json
+import sys
+
+import numpy as np
+
+from gatewright.accel.devices import matching_devices
+from gatewright.accel.fpga.opening import engine_on, kernels_of, open_units
+from gatewright.accel.fpga.unit import page_aligned
+from gatewright.accel.gradient.opening import open_gradient_engine
+from gatewright.kernels.logistic.cases import hard_case
+from gatewright.storage.errors import DeviceError
+from support.gradients import split_rows
+
+
+def failure_of(work):
+    try:
+        work()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def survives_the_bank(unit):
+    """Two writes at an offset, as when shards share a buffer."""
+    values = np.arange(5000, dtype=np.int32)
+    buffer, back = unit.allocate(0, values.nbytes), page_aligned(values.shape, np.int32)
+    unit.write(buffer, values[:1234])
+    unit.write(buffer, values[1234:], 4 * 1234)
+    unit.read(buffer, back)
+    unit.finish()
+    return bool(np.array_equal(back, values))
+
+
+def launch_on_a_neighbours_bank(units):
+    ports = units[0].layout.ports
+    arguments = [
+        units[0].allocate(number, 4096) if port.is_buffer else np.int32(1)
+        for number, port in enumerate(ports)
+    ]
+    units[0].launch(*arguments)
+    units[0].finish()
+    units[1].launch(*arguments)
+    units[1].finish()
+
+
+def session(path):
+    (device,) = matching_devices("fpga", path)
+    kernels = kernels_of(device)
+    units = open_units(device, kernels, 1)
+    problem, rows, parameters = hard_case(9001, 37, 3, "sigmoid", "uint8", weighted=False)
+    engine = engine_on(units, kernels, problem)
+    shards = split_rows(rows, 2100)
+    handles = engine.load([len(shard.labels) for shard in shards], shards)
+    sizes = [len(engine.sums(handles, parameters)) for _ in range(3)]
+    return {
+        "device": str(device),
+        "busy_units": sorted({handle.unit for handle in handles}),
+        "sum_counts": sizes,
+        "round_trips": [survives_the_bank(unit) for unit in units],
+        "crossing": len(units) > 1 and failure_of(lambda: launch_on_a_neighbours_bank(units)),
+        "proof": failure_of(lambda: open_gradient_engine(problem, device, None, 1)),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps([session(path) for path in sys.argv[1:]]))
