@@ -27,7 +27,7 @@ import numpy as np
 import onnx
 import PIL
 import psutil
-from architectures import ARCHITECTURES, SIZE
+from architectures import ARCHITECTURES, SIZE, Writer
 from dask.system import CPU_COUNT
 from PIL import Image
 
@@ -42,6 +42,15 @@ MEMORY_COUNTS = (10_000, 100_000)
 MEMORY_GROWTH_TARGET = 1.15
 START_TARGETS = {"first": 60, "cached": 8}
 CACHE_VARIABLES = ("POCL_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH")
+
+
+def light_network() -> onnx.ModelProto:
+    """Next to no arithmetic, so that decoding is the bottleneck on a CPU as it is on a GPU."""
+    net = Writer()
+    return net.model(net.classifier(net.convolution("images", "only", 16, 3, stride=16), "fc"))
+
+
+NETWORKS = {**ARCHITECTURES, "light": light_network}
 
 
 def photo(seed: int, size: tuple[int, int]) -> Image.Image:
@@ -217,7 +226,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--network", default="resnet50", choices=ARCHITECTURES)
+    parser.add_argument("--network", default="resnet50", choices=NETWORKS)
     parser.add_argument("--images", type=int, help="for overlap; default: 40,000 on a GPU, or 640")
     parser.add_argument("--repeats", type=int, default=3)
     settings = parser.parse_args()
@@ -226,7 +235,7 @@ def main() -> int:
     print(f"{settings.network}, {CPU_COUNT} cores, Pillow {PIL.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.onnx"
-        onnx.save(ARCHITECTURES[settings.network](), model)
+        onnx.save(NETWORKS[settings.network](), model)
         met = [parts[part](model, Path(folder), settings) for part in settings.parts or parts]
     return 0 if all(met) else 1
 

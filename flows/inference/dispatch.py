@@ -17,7 +17,7 @@ from gatewright.storage.images.portions import Portion
 PORTION_SECONDS = 0.5
 FIRST_PORTION = 16
 MOST_IMAGES = 2048
-MOST_BYTES = 64 << 20
+MOST_BYTES = 128 << 20
 # Answers that may wait in the driver for a slow worker's earlier one.
 WAITING_BYTES = 64 << 20
 MOST_WAITING = 256

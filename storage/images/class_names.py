@@ -2,10 +2,12 @@
 
 import ast
 import csv
+import io
 import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,9 @@ WORDNET_ID = re.compile(r"n\d{8}")
 IMAGENET_CLASSES = 1000
 _WITH_WORDNET_ID = re.compile(r"(n\d{8})(?:[\s,;:]+(.+))?")
 _NUMBERED = re.compile(r'"?(\d+)"?\s*[\s,;:|]\s*(.+)')
-_WHOLE_NUMBER = re.compile(r"\+?(\d{1,18})(\.0*)?", re.ASCII)
+# NumPy's savetxt writes 7 as 7.000000000000000000e+00.
+_NUMBER = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?", re.ASCII)
+_NAME_HEADERS = ("name", "class_name", "display_name", "label", "class", "category")
 _AMBIGUOUS = -1
 
 
@@ -47,9 +51,8 @@ class Classes:
         return {label: index for label, index in found.items() if index != _AMBIGUOUS}
 
     def _by_index(self, labels: list[str]) -> dict[str, int]:
-        numbers = {label: _WHOLE_NUMBER.fullmatch(label) for label in labels}
-        found = {label: int(number[1]) for label, number in numbers.items() if number}
-        return {label: index for label, index in found.items() if index < self.count}
+        found = {label: _whole_number(label) for label in labels}
+        return {label: at for label, at in found.items() if at is not None and at < self.count}
 
     def _by_wordnet(self, labels: list[str]) -> dict[str, int]:
         ids = {label: found[0] for label in labels if (found := WORDNET_ID.match(label))}
@@ -78,7 +81,10 @@ def read_class_names(file: Location, count: int) -> Classes:
     """One name on each line, perhaps after its number or WordNet id; or a JSON list or object."""
     text = read_text(file).strip()
     is_structured = file.suffix == ".json" or (text[:1] + text[-1:] in ("{}", "[]"))
-    names = _from_structure(text, file) if is_structured else _from_lines(text, file, count)
+    if is_structured:
+        names = _from_structure(text, file)
+    else:
+        names = _from_table(text, count) or _from_lines(text, file, count)
     return classes_from(names, count, str(file))
 
 
@@ -96,8 +102,37 @@ def _not_utf8(file: Location) -> InputError:
     return InputError(f"{file} is not UTF-8 text. Save it as UTF-8.")
 
 
+def _from_table(text: str, count: int) -> list[str] | None:
+    """The column that a header calls the names, in the order of any column of class numbers."""
+    for delimiter in "\t;,":
+        cells = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):
+            rows = [[cell.strip() for cell in row] for row in cells if "".join(row).strip()]
+            if len(rows) <= count or len({len(row) for row in rows[-count - 1 :]}) > 1:
+                continue
+            header, *body = rows[-count - 1 :]
+            columns = dict(zip(map(str.lower, header), zip(*body, strict=True), strict=True))
+            titled = [columns[title] for title in _NAME_HEADERS if title in columns]
+            names = next((c for c in titled if _class_numbers(c) is None), None)
+            if names is not None:
+                numbers = next(filter(None, map(_class_numbers, columns.values())), range(count))
+                return [name for _, name in sorted(zip(numbers, names, strict=True))]
+    return None
+
+
+def _class_numbers(texts: Sequence[str]) -> list[int] | None:
+    """The numbers, if they count from 0 or 1 in some order."""
+    numbers = [number for text in texts if (number := _whole_number(text)) is not None]
+    counts = (list(range(first, first + len(texts))) for first in (0, 1))
+    return numbers if sorted(numbers) in counts else None
+
+
+def _whole_number(text: str) -> int | None:
+    return int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else None
+
+
 def _from_lines(text: str, file: Location, count: int) -> list[str]:
-    lines = [line for row in text.split("\n") if (line := row.strip().rstrip(",;").strip())]
+    lines = [line for row in text.split("\n") if (line := row.strip().rstrip(",").strip())]
     if len(lines) == 1 and count > 1:
         return [cell.strip() for cell in next(csv.reader(lines, skipinitialspace=True))]
     numbered = [found for line in lines if (found := _NUMBERED.fullmatch(line))]

@@ -5,6 +5,7 @@ and named by their first row. Whatever moment a run is killed at, it holds the a
 first so many images.
 """
 
+import glob
 import time
 import zipfile
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ class Header(Record):
 class Journal:
     def __init__(self, output: Location) -> None:
         self.folder = output.parent / f".{output.name}.gatewright-progress"
+        self._output = output
         self.rows = 0
         """How many images have their answers saved."""
         self._parts: list[Location] = []
@@ -52,12 +54,12 @@ class Journal:
 
     def begin(self, header: Header) -> None:
         self.remove()
-        mark_unfinished(self.folder)
+        self._claim()
         self.write_header(header)
 
     def take_over(self) -> Iterator[Answers]:
         """The saved answers, up to any file that a power cut has damaged."""
-        mark_unfinished(self.folder)
+        self._claim()
         while (part := self._part(self.rows)).exists():
             try:
                 answers = _read(part)
@@ -97,6 +99,13 @@ class Journal:
     def remove(self) -> None:
         (self.folder / MANIFEST).remove()
         self.folder.remove()
+
+    def _claim(self) -> None:
+        mark_unfinished(self.folder)
+        # A run that was killed while it wrote the output has left half of one.
+        if (output := self._output.local_path) is not None:
+            for half in output.parent.glob(f".{glob.escape(output.name)}.????????.partial"):
+                Location(half).remove()
 
     def _part(self, start: int) -> Location:
         return self.folder / f"{start:012}.npz"

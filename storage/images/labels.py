@@ -71,8 +71,8 @@ def read_labels(file: Location, images: ImageSet) -> Labels:
         del values[0]
     if values and all(_names_a_file(value) for value in values[-3:]):
         raise InputError(
-            f"No path in {file} is among the images, such as {images.paths(0, 1)[0]!r}. "
-            "Write each image's path or file name, then its label."
+            f"No path in {file} both has a label and is among the images, such as "
+            f"{images.paths(0, 1)[0]!r}. Write each image's path or file name, then its label."
         )
     return sequence_labels(values, images, str(file))
 

@@ -1,5 +1,6 @@
 """The image files of a folder, a pattern or a list, in a stable order."""
 
+import codecs
 import fnmatch
 import os
 import re
@@ -54,7 +55,7 @@ def list_matches(pattern: Location) -> Listing:
 
 def read_list(file: Location) -> Listing:
     """One path on each line, relative to the list or else to the current folder."""
-    text = file.read_bytes().decode("utf-8-sig", "surrogateescape")
+    text = os.fsdecode(file.read_bytes().removeprefix(codecs.BOM_UTF8))
     if "\0" in text:
         raise InputError(
             f"{file} is not an image, an array or a UTF-8 list of images. Save a list as UTF-8."

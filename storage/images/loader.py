@@ -7,12 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.storage.errors import DamagedDataError, InputError, RunError
+from gatewright.storage.errors import InputError, RunError
 from gatewright.storage.images.decoders import Decoders
 from gatewright.storage.images.framing import Framing
-from gatewright.storage.images.pixel_shards import create_pixels, read_chunks
+from gatewright.storage.images.pixel_shards import create_pixels, read_chunks, read_plain_chunk
 from gatewright.storage.images.portions import (
     Chunk,
     Errors,
@@ -24,7 +25,7 @@ from gatewright.storage.images.portions import (
 )
 from gatewright.storage.locations import Location
 
-PORTIONS_AHEAD = 3
+PORTIONS_AHEAD = 4
 SMALLEST_CHUNK = 8
 
 
@@ -89,19 +90,18 @@ class Loader:
         rows = min(len(images), max(SMALLEST_CHUNK, -(-len(images) // decoders.count)))
         starts = range(0, len(images), rows)
         shard = decoders.scratch / f"{next(self._numbers)}.zarr"
-        try:
-            create_pixels(shard, (len(images), *framing.shape), rows, kept=False)
-            futures = [decoders.submit(Chunk(images[at : at + rows], shard, at)) for at in starts]
-            chunks = [future.result() for future in futures]
-            pixels = read_chunks(shard, 0, [chunk.checksum for chunk in chunks])
-        except DamagedDataError as error:
-            raise RunError(f"Its temporary shard {shard} was deleted or changed.") from error
+        pixels = np.empty((len(images), *framing.shape), np.uint8)
+        create_pixels(shard, pixels.shape, rows, kept=False)
+        futures = [decoders.submit(Chunk(images[at : at + rows], shard, at)) for at in starts]
+        errors: Errors = {}
+        seconds = 0.0
+        for number, (start, future) in enumerate(zip(starts, futures, strict=True)):
+            chunk = future.result()
+            if not read_plain_chunk(shard, number, chunk.checksum, pixels[start : start + rows]):
+                raise RunError(f"its temporary shard {shard} was deleted or changed.")
+            errors.update({start + position: why for position, why in chunk.errors.items()})
+            seconds += chunk.seconds / decoders.count
         shard.remove()
-        errors = {
-            start + position: reason
-            for start, chunk in zip(starts, chunks, strict=True)
-            for position, reason in chunk.errors.items()
-        }
         if errors and self._witnesses and not any(file.exists() for file in self._witnesses):
             raise RunError(f"it can no longer see {self._witnesses[0].parent}.")
-        return Loaded(pixels, errors, sum(chunk.seconds for chunk in chunks) / decoders.count)
+        return Loaded(pixels, errors, seconds)

@@ -6,6 +6,8 @@ as black pictures.
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import zarr
@@ -54,6 +56,17 @@ def read_chunks(location: Location, first: int, checksums: Sequence[int]) -> Byt
         if zlib.crc32(pixels[number * rows : (number + 1) * rows].data) != checksum:
             raise _damaged(location, f"shard {first + number} is missing or changed")
     return pixels
+
+
+def read_plain_chunk(location: Location, number: int, checksum: int, pixels: Bytes) -> bool:
+    """Fill `pixels` from a local array that is not compressed, and say whether they are intact.
+
+    zarr would copy them twice, on one thread for all readers, which cannot keep up with a GPU.
+    """
+    file = Path(f"{location}/c/{number}/0/0/0")
+    with location.explain_errors("read"), suppress(FileNotFoundError), file.open("rb") as chunk:
+        return chunk.readinto(pixels.data) == pixels.size and zlib.crc32(pixels.data) == checksum
+    return False
 
 
 def _damaged(location: Location, cause: str) -> DamagedDataError:

@@ -91,6 +91,7 @@ def describe_image_set(location: str | os.PathLike[str] | Location) -> dict[str,
     manifest = stored.manifest
     return {
         "kind": KIND,
+        "path": str(stored),
         "format_version": manifest.format_version,
         "images": stored.count,
         "failed": len(stored.errors),

@@ -172,6 +172,16 @@ def test_stored_sets_give_the_answers_of_their_files(run, tiny, tmp_path):
         run(tmp_path / "framed", resize=9)
 
 
+def test_images_outputs_and_stored_sets_may_be_urls(run, tiny, photos, tmp_path):
+    source, stored = f"local://{photos.folder}", f"local://{tmp_path}/set.zarr"
+    options = ImageShardOptions(preprocess="none", size=8)
+    shard_images(source, tmp_path / "set.zarr", options, monitor=Listener())
+    for name, images in {"files.npy": source, "stored.npy": stored}.items():
+        run(images, f"memory://{tmp_path}/{name}")
+        with Location(f"memory://{tmp_path}/{name}").open() as file:
+            assert np.allclose(np.load(file), tiny.logits(photos.pixels / 255), atol=1e-4)
+
+
 def test_a_worker_that_cannot_see_the_images_is_named(run, photos, tmp_path):
     private = Location(f"memory://{uuid.uuid4()}")
     (private / "a.png").write_bytes((photos.folder / "00000.png").read_bytes())
@@ -244,7 +254,9 @@ def test_resume_redoes_what_a_power_cut_damaged(run, client, tiny, photos, tmp_p
     stop_early(client, tiny, photos.pixels, out)
     (part,) = tmp_path.glob(".out.npy*/*.npz")
     part.write_bytes(part.read_bytes()[:200])
+    (tmp_path / ".out.npy.0123abcd.partial").write_bytes(b"half an output")
     assert run(photos.pixels, out, resume=True).resumed == 0
+    assert list(tmp_path.glob(".*")) == []
     assert np.allclose(np.load(out), tiny.logits(photos.pixels / 255), atol=1e-4)
 
 

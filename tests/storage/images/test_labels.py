@@ -92,6 +92,8 @@ def test_class_folders(names, labels):
         ("names.txt", "\n".join(map(" ".join, zip(IDS, LABELS, strict=True)))),
         ("names.csv", 'index,name\n2,sea lion\n0,dog\n1,"tabby, tabby cat"\n'),
         ("names.csv", 'dog, "tabby, tabby cat", sea lion'),
+        ("names.csv", "Name;id;note\nsea lion;3;x\ndog;1;\ntabby, tabby cat;2;y\n"),
+        ("names.csv", 'label\ndog\n"tabby, tabby cat"\nsea lion'),
         ("names.json", json.dumps(LABELS)),
         ("names.json", json.dumps({name: at for at, name in enumerate(LABELS)}, sort_keys=True)),
         ("config.json", json.dumps({"id2label": dict(enumerate(LABELS))})),
@@ -125,7 +127,7 @@ def test_labels_match_by_name_index_or_wordnet_id():
         "tabby cat": 1,
         "dog": 0,
     }
-    assert classes.match(["002", "1.0", "3", "-1"]) == {"002": 2, "1.0": 1}
+    assert classes.match(["002", "1.0e+00", "3", "-1", "0.5"]) == {"002": 2, "1.0e+00": 1}
     assert classes.match(["n00000001", "n00000003-dog"]) == {"n00000001": 1, "n00000003-dog": 0}
     assert Classes(3, ("1", "2", "3")).match(["1", "2"]) == {"1": 0, "2": 1}
     assert Classes(3, ("crane", "crane", "jay")).match(["crane", "jay"]) == {"jay": 2}
