@@ -19,7 +19,7 @@ CHUNK_FLOATS = 4
 FUSED_BLOCK_ROWS = 512
 TWO_PASS_BLOCK_ROWS = 2048
 SEGMENT_FEATURES = 2048
-# Hopper's copy engine pays for lines of at least this many chunks.
+# Hopper's copy engine pays where few groups run at once and lines have this many chunks.
 BULK_LINE_CHUNKS = 48
 SPAN_BYTES = 512 << 20
 
@@ -119,7 +119,7 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     fitting = _local_bytes(target) // local_bytes
     stays = _has_tensor_cores(target) and fitting <= 2
     resident = target.compute_units * min(fitting, MOST_WARPS // warps)
-    in_bulk = target.nvidia_architecture == HOPPER and value_stride >= BULK_LINE_CHUNKS
+    in_bulk = target.nvidia_architecture == HOPPER and stays and value_stride >= BULK_LINE_CHUNKS
     arrival = f"logistic/gradient_gpu_arrival_{'bulk' if in_bulk else 'batches'}.cl"
     return FusedPlan(
         problem=problem,

@@ -19,7 +19,8 @@
 //
 // Factors are used many times, so `store_coefficient` and `store_residual` put them into
 // FACTOR_SPACE in the form that the step wants: a line for each output, with STEP_FACTOR_CHUNKS
-// for each 16 factors. Strides count chunks of 16 bytes.
+// for each 16 factors. Strides count chunks of 16 bytes, and so does a loader's `corner`, which is
+// given apart from its array so that a constant one ends up inside the instruction.
 
 #define STEP 16
 #define STEP_OUTPUTS 8

@@ -87,11 +87,12 @@ INLINE bool has_turn(const int part, const int turn) {
     return steps_left >= WARPS || (steps_left > 0 && WARP < steps_left);
 }
 
-INLINE void load_all_outputs(__local const Chunk *lines, const int stride, Factors *factors) {
+INLINE void load_all_outputs(__local const Chunk *lines, int step, const int stride,
+                             Factors *factors) {
 #pragma unroll
     for (int o = 0; o < OUTPUT_STEPS; o++)
-        factors[o] =
-            load_factors(lines + o * STEP_OUTPUTS * stride, stride, OUTPUTS - o * STEP_OUTPUTS);
+        factors[o] = load_factors(lines, o * STEP_OUTPUTS * stride + step * STEP_FACTOR_CHUNKS,
+                                  stride, OUTPUTS - o * STEP_OUTPUTS);
 }
 
 INLINE void chain_all_outputs(Values values, const Factors *factors, float4 *chain) {
@@ -102,14 +103,17 @@ INLINE void chain_all_outputs(Values values, const Factors *factors, float4 *cha
             chain[o] = plus_term(term, values, factors[o], chain[o]);
 }
 
-INLINE void chain_logits(__local const Chunk *values, __local const Chunk *coefficients,
-                         float4 chain[ROW_STEPS][OUTPUT_STEPS]) {
+INLINE int corner_of(const int row_step, const int turn) {
+    return row_step * STEP * VALUE_STRIDE + turn * WARPS * STEP_VALUE_CHUNKS;
+}
+
+INLINE void chain_logits(const int turn, __local const Chunk *values,
+                         __local const Chunk *coefficients, float4 chain[ROW_STEPS][OUTPUT_STEPS]) {
     Factors factors[OUTPUT_STEPS];
-    load_all_outputs(coefficients, COEFFICIENT_STRIDE, factors);
+    load_all_outputs(coefficients, turn * WARPS, COEFFICIENT_STRIDE, factors);
 #pragma unroll
     for (int r = 0; r < ROW_STEPS; r++)
-        chain_all_outputs(load_values(values + r * STEP * VALUE_STRIDE, VALUE_STRIDE), factors,
-                          chain[r]);
+        chain_all_outputs(load_values(values, corner_of(r, turn), VALUE_STRIDE), factors, chain[r]);
 }
 
 INLINE void add_part_logits(const int part, __local const Chunk *values,
@@ -124,8 +128,7 @@ INLINE void add_part_logits(const int part, __local const Chunk *values,
 #pragma unroll
         for (int turn = last; turn > last - CHAINED_TURNS; turn--)
             if (turn >= 0 && has_turn(part, turn))
-                chain_logits(values + turn * WARPS * STEP_VALUE_CHUNKS,
-                             coefficients + turn * WARPS * STEP_FACTOR_CHUNKS, chain);
+                chain_logits(turn, values, coefficients, chain);
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++)
 #pragma unroll
@@ -189,11 +192,11 @@ INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
     float of_label = 0.0f, own = 0.0f, others = 0.0f;
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
-        const float shifted = logits[k] - largest;
-        logits[k] = exp(shifted);
+        const float shifted = logits[k] - largest, odds = exp(shifted);
         of_label = k == label ? shifted : of_label;
-        own = k == label ? logits[k] : own;
-        others += k == label ? 0.0f : logits[k];
+        own = k == label ? odds : own;
+        logits[k] = k == label ? 0.0f : odds;
+        others += logits[k];
     }
 #pragma unroll
     for (int mask = 1; mask < ROW_ITEMS; mask *= 2) {
@@ -240,8 +243,7 @@ INLINE void add_part_gradient(const int part, __local const Chunk *values,
         float4 chain[OUTPUT_STEPS] = {0.0f};
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++) {
-            const Values columns = load_transposed_values(
-                values + r * STEP * VALUE_STRIDE + turn * WARPS * STEP_VALUE_CHUNKS, VALUE_STRIDE);
+            const Values columns = load_transposed_values(values, corner_of(r, turn), VALUE_STRIDE);
             chain_all_outputs(columns, residuals[r], chain);
         }
 #pragma unroll
@@ -356,8 +358,7 @@ void gradient(__global const Chunk *values, __global const int *labels,
             Factors residuals[ROW_STEPS][OUTPUT_STEPS];
 #pragma unroll
             for (int r = 0; r < ROW_STEPS; r++)
-                load_all_outputs(residual_lines + r * STEP_FACTOR_CHUNKS, RESIDUAL_STRIDE,
-                                 residuals[r]);
+                load_all_outputs(residual_lines, r, RESIDUAL_STRIDE, residuals[r]);
 #pragma unroll
             for (int part = 0; part < PARTS; part++) {
                 __local Stage *stage = stages + parts_done++ % STAGES;

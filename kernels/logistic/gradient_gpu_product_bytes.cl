@@ -32,16 +32,17 @@ INLINE void store_residual(FACTOR_SPACE Chunk *line, uint row, float residual) {
     store_factor(residual_place(line, row), residual);
 }
 
-INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
+INLINE Factors load_factors(__local const Chunk *array, int corner, const int stride,
+                            const int outputs) {
     if (outputs <= 2) {
-        const int line = min(LANE % 2, outputs - 1), part = min(LANE % 8 / 2, 2);
-        const uint2 parts = load_two_matrices(corner, line * stride + 2 * part + LANE / 8 % 2);
+        const int line = corner + min(LANE % 2, outputs - 1) * stride, part = min(LANE % 8 / 2, 2);
+        const uint2 parts = load_two_matrices(array, line + 2 * part + LANE / 8 % 2);
         const Factors factors = {parts, (uint2)0, (uint2)0, true};
         return factors;
     }
-    const int line = line_to_load(outputs) * stride;
-    const uint4 larger = load_four_matrices(corner, line + LANE / 8);
-    const uint2 low = load_two_matrices(corner, line + 4 + LANE / 8 % 2);
+    const int line = corner + line_to_load(outputs) * stride;
+    const uint4 larger = load_four_matrices(array, line + LANE / 8);
+    const uint2 low = load_two_matrices(array, line + 4 + LANE / 8 % 2);
     const Factors factors = {larger.lo, larger.hi, low, false};
     return factors;
 }
@@ -61,14 +62,14 @@ INLINE uint bytes_to_bf16(uint word, const uint which) {
     return pair;
 }
 
-INLINE Values load_values(__local const Chunk *corner, const int stride) {
-    const uint2 rows = load_two_matrices(corner, LANE % 16 * stride);
+INLINE Values load_values(__local const Chunk *array, int corner, const int stride) {
+    const uint2 rows = load_two_matrices(array, corner + LANE % 16 * stride);
     return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.y, EVEN_BYTES),
                    bytes_to_bf16(rows.x, ODD_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
 }
 
-INLINE Values load_transposed_values(__local const Chunk *corner, const int stride) {
-    const uint2 rows = load_two_transposed_matrices(corner, LANE % 16 * stride);
+INLINE Values load_transposed_values(__local const Chunk *array, int corner, const int stride) {
+    const uint2 rows = load_two_transposed_matrices(array, corner + LANE % 16 * stride);
     return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.x, ODD_BYTES),
                    bytes_to_bf16(rows.y, EVEN_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
 }

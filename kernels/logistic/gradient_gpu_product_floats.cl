@@ -39,12 +39,13 @@ INLINE void store_residual(FACTOR_SPACE Chunk *line, uint row, float residual) {
     store_factor(residual_place(line, row), residual);
 }
 
-INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
-    const int line = line_to_load(outputs) * stride;
-    const float4 heads = as_float4(load_four_matrices(corner, line + LANE / 8));
+INLINE Factors load_factors(__local const Chunk *array, int corner, const int stride,
+                            const int outputs) {
+    const int line = corner + line_to_load(outputs) * stride;
+    const float4 heads = as_float4(load_four_matrices(array, line + LANE / 8));
     const Factors factors = {as_uint4(heads),
                              (uint2)(bf16_pair(heads.x, heads.y), bf16_pair(heads.z, heads.w)),
-                             load_two_matrices(corner, line + 4 + LANE / 8 % 2)};
+                             load_two_matrices(array, line + 4 + LANE / 8 % 2)};
     return factors;
 }
 
@@ -61,10 +62,10 @@ INLINE uint4 to_bf16(float8 numbers) {
 }
 
 // Large logits magnify any error, so these heads are rounded, which halves the tails.
-INLINE Values load_values(__local const Chunk *corner, const int stride) {
-    const int chunk = LANE % 16 * stride + LANE / 16;
+INLINE Values load_values(__local const Chunk *array, int corner, const int stride) {
+    const int chunk = corner + LANE % 16 * stride + LANE / 16;
     const uint8 bits =
-        (uint8)(load_four_matrices(corner, chunk), load_four_matrices(corner + 2, chunk));
+        (uint8)(load_four_matrices(array, chunk), load_four_matrices(array, chunk + 2));
     const uint8 heads = (bits + HALF_OF_LAST_HEAD_BIT) & HEAD_BITS;
     const Values values = {heads, to_bf16(as_float8(bits)),
                            to_bf16(as_float8(bits) - as_float8(heads))};
@@ -72,8 +73,9 @@ INLINE Values load_values(__local const Chunk *corner, const int stride) {
 }
 
 // The tf32 instruction reads only the head of a float32.
-INLINE Values load_transposed_values(__local const Chunk *corner, const int stride) {
-    __local const uint2 *pair = (__local const uint2 *)(corner + 2 * QUAD_ITEM * stride) + QUAD;
+INLINE Values load_transposed_values(__local const Chunk *array, int corner, const int stride) {
+    __local const Chunk *first_row = array + corner + 2 * QUAD_ITEM * stride;
+    __local const uint2 *pair = (__local const uint2 *)first_row + QUAD;
     const int row = 2 * stride;
     const uint8 bits = (uint8)(pair[0], pair[row], pair[8 * row], pair[9 * row]);
     const Values values = {bits, to_bf16(as_float8(bits)),

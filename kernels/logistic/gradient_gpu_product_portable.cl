@@ -15,9 +15,9 @@ INLINE float16 line_of_values(__local const Chunk *line) {
     return convert_float16(vload16(0, (__local const Stored *)line));
 }
 
-INLINE Values load_values(__local const Chunk *corner, const int stride) {
-    const Values values = {line_of_values(corner + QUAD * stride),
-                           line_of_values(corner + (QUAD + 8) * stride)};
+INLINE Values load_values(__local const Chunk *array, int corner, const int stride) {
+    const Values values = {line_of_values(array + corner + QUAD * stride),
+                           line_of_values(array + corner + (QUAD + 8) * stride)};
     return values;
 }
 
@@ -28,11 +28,12 @@ INLINE float8 pairs_of_four_rows(__local const Chunk *top, const int stride) {
                     convert_float2(vload2(QUAD, (__local const Stored *)(top + 3 * stride))));
 }
 
-INLINE Values load_transposed_values(__local const Chunk *corner, const int stride) {
-    const float16 upper = (float16)(pairs_of_four_rows(corner, stride),
-                                    pairs_of_four_rows(corner + 4 * stride, stride));
-    const float16 lower = (float16)(pairs_of_four_rows(corner + 8 * stride, stride),
-                                    pairs_of_four_rows(corner + 12 * stride, stride));
+INLINE Values load_transposed_values(__local const Chunk *array, int corner, const int stride) {
+    __local const Chunk *top = array + corner;
+    const float16 upper = (float16)(pairs_of_four_rows(top, stride),
+                                    pairs_of_four_rows(top + 4 * stride, stride));
+    const float16 lower = (float16)(pairs_of_four_rows(top + 8 * stride, stride),
+                                    pairs_of_four_rows(top + 12 * stride, stride));
     const Values values = {(float16)(upper.even, lower.even), (float16)(upper.odd, lower.odd)};
     return values;
 }
@@ -46,10 +47,12 @@ INLINE void store_residual(FACTOR_SPACE Chunk *line, int row, float residual) {
 }
 
 // Only `outputs` lines exist. The results for the others mean nothing.
-INLINE Factors load_factors(__local const Chunk *corner, const int stride, const int outputs) {
+INLINE Factors load_factors(__local const Chunk *array, int corner, const int stride,
+                            const int outputs) {
+    __local const Chunk *top = array + corner;
     const int first = min(2 * QUAD_ITEM, outputs - 1), second = min(first + 1, outputs - 1);
-    const Factors factors = {vload16(0, (__local const float *)(corner + first * stride)),
-                             vload16(0, (__local const float *)(corner + second * stride))};
+    const Factors factors = {vload16(0, (__local const float *)(top + first * stride)),
+                             vload16(0, (__local const float *)(top + second * stride))};
     return factors;
 }
 

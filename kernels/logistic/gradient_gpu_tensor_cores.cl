@@ -35,33 +35,33 @@ INLINE float4 mma_tf32(uint4 a, uint2 b, float4 sum) {
     return (float4)(x, y, z, w);
 }
 
-// Every lane names a chunk, counting from `corner`. Word i of the result is word QUAD_ITEM of the
+// Every lane names a chunk, counting from `array`. Word i of the result is word QUAD_ITEM of the
 // chunk that lane 8 * i + QUAD named.
-INLINE uint4 load_four_matrices(__local const Chunk *corner, int chunk) {
+INLINE uint4 load_four_matrices(__local const Chunk *array, int chunk) {
     uint x, y, z, w;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
-                 : "r"(local_address(corner) + 16 * chunk)
+                 : "r"(local_address(array) + 16 * chunk)
                  : "memory");
     return (uint4)(x, y, z, w);
 }
 
-INLINE uint2 load_two_matrices(__local const Chunk *corner, int chunk) {
+INLINE uint2 load_two_matrices(__local const Chunk *array, int chunk) {
     uint x, y;
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                  : "=r"(x), "=r"(y)
-                 : "r"(local_address(corner) + 16 * chunk)
+                 : "r"(local_address(array) + 16 * chunk)
                  : "memory");
     return (uint2)(x, y);
 }
 
 // Word i of the result is half-word QUAD of the chunks that lanes 8 * i + 2 * QUAD_ITEM and the
 // next named.
-INLINE uint2 load_two_transposed_matrices(__local const Chunk *corner, int chunk) {
+INLINE uint2 load_two_transposed_matrices(__local const Chunk *array, int chunk) {
     uint x, y;
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(x), "=r"(y)
-                 : "r"(local_address(corner) + 16 * chunk)
+                 : "r"(local_address(array) + 16 * chunk)
                  : "memory");
     return (uint2)(x, y);
 }

@@ -47,13 +47,13 @@ INLINE size_t factor_chunks(int count) {
     return (size_t)((uint)count / STEP) * STEP_FACTOR_CHUNKS;
 }
 
-INLINE void chain_step(const Values *values, __local const Chunk *lines,
+INLINE void chain_step(const Values *values, __local const Chunk *lines, int corner,
                        float4 chain[OUTPUT_STEPS_AT_ONCE][WARP_STEPS]) {
     Factors factors[OUTPUT_STEPS_AT_ONCE];
 #pragma unroll
     for (int o = 0; o < OUTPUT_STEPS_AT_ONCE; o++)
-        factors[o] =
-            load_factors(lines + o * STEP_OUTPUTS * FACTOR_STRIDE, FACTOR_STRIDE, STEP_OUTPUTS);
+        factors[o] = load_factors(lines, corner + o * STEP_OUTPUTS * FACTOR_STRIDE, FACTOR_STRIDE,
+                                  STEP_OUTPUTS);
 #pragma unroll
     for (int term = 0; term < TERMS; term++)
 #pragma unroll
@@ -68,11 +68,11 @@ INLINE void add_stage(Values values[DEPTH_STEPS][WARP_STEPS], __local const Chun
                       float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
 #pragma unroll
     for (int first = 0; first < OUTPUT_STEPS; first += OUTPUT_STEPS_AT_ONCE) {
-        __local const Chunk *lines = factor_lines + first * STEP_OUTPUTS * FACTOR_STRIDE;
+        const int corner = first * STEP_OUTPUTS * FACTOR_STRIDE;
         float4 chain[OUTPUT_STEPS_AT_ONCE][WARP_STEPS] = {{0.0f}};
 #pragma unroll
         for (int step = 0; step < DEPTH_STEPS; step++)
-            chain_step(values[step], lines + step * STEP_FACTOR_CHUNKS, chain);
+            chain_step(values[step], factor_lines, corner + step * STEP_FACTOR_CHUNKS, chain);
 #pragma unroll
         for (int o = 0; o < OUTPUT_STEPS_AT_ONCE; o++)
 #pragma unroll
@@ -105,14 +105,14 @@ INLINE void fetch_logit_stage(__local LogitStage *stage, __global const Chunk *r
 
 INLINE void add_stage_logits(__local const LogitStage *stage,
                              float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
-    __local const Chunk *corner = stage->values + WARP * WARP_LINES * VALUE_STRIDE;
+    __local const Chunk *own = stage->values + WARP * WARP_LINES * VALUE_STRIDE;
     Values rows[DEPTH_STEPS][WARP_STEPS];
 #pragma unroll
     for (int step = 0; step < DEPTH_STEPS; step++)
 #pragma unroll
         for (int w = 0; w < WARP_STEPS; w++)
             rows[step][w] = load_values(
-                corner + w * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS, VALUE_STRIDE);
+                own, w * STEP * VALUE_STRIDE + step * STEP_VALUE_CHUNKS, VALUE_STRIDE);
     add_stage(rows, stage->coefficients, sum);
 }
 
@@ -267,15 +267,14 @@ INLINE void fetch_gradient_stage(__local GradientStage *stage, __global const Ch
 
 INLINE void add_stage_gradient(__local const GradientStage *stage,
                                float4 sum[WARP_STEPS][OUTPUT_STEPS]) {
-    __local const Chunk *corner = stage->values + WARP * WARP_STEPS * STEP_VALUE_CHUNKS;
+    __local const Chunk *own = stage->values + WARP * WARP_STEPS * STEP_VALUE_CHUNKS;
     Values columns[DEPTH_STEPS][WARP_STEPS];
 #pragma unroll
     for (int step = 0; step < DEPTH_STEPS; step++)
 #pragma unroll
         for (int w = 0; w < WARP_STEPS; w++)
             columns[step][w] = load_transposed_values(
-                corner + step * STEP * TRANSPOSED_STRIDE + w * STEP_VALUE_CHUNKS,
-                TRANSPOSED_STRIDE);
+                own, step * STEP * TRANSPOSED_STRIDE + w * STEP_VALUE_CHUNKS, TRANSPOSED_STRIDE);
     add_stage(columns, stage->residuals, sum);
 }
 
