@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from gatewright.storage.errors import DeviceError
 
 # The least that OpenCL promises, for devices that report 0.
 SMALLEST_BUFFER_LIMIT = 128 << 20
+PROCESSORS = Path("/proc/cpuinfo")
 
 
 class Runtime:
@@ -114,4 +116,15 @@ def _target(device: Device, handle: cl.Device) -> Target:
             else 0
         ),
         clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, "Intel(R) OpenCL"),
+        vnni_lanes=_vnni_lanes(device, handle),
     )
+
+
+def _vnni_lanes(device: Device, handle: cl.Device) -> int:
+    """OpenCL does not tell, so Linux is asked. Of the CPU runtimes, only PoCL takes assembly."""
+    if device.kind != "cpu" or handle.platform.name != POCL or not PROCESSORS.exists():
+        return 0
+    flags, width = PROCESSORS.read_text().split(), handle.native_vector_width_float
+    if "avx512_vnni" in flags and width >= 16:
+        return 16
+    return 8 if "avx_vnni" in flags and width >= 8 else 0

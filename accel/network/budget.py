@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.network.graph import Network
-from gatewright.kernels.network.memory import MemoryPlan, batch_size_for, float_sizes, plan_memory
+from gatewright.kernels.network.memory import MemoryPlan, batch_size_for, plan_memory, tensor_sizes
 from gatewright.kernels.network.opencl import layers
 from gatewright.kernels.network.opencl.launches import ALIGNMENT, FLOAT_BYTES
 from gatewright.kernels.network.opencl.tiles import efficient_batch_size
 from gatewright.storage.errors import InputError
 
-# Kernels count floats in 32-bit integers.
-LARGEST_POOL_BYTES = FLOAT_BYTES * (2**31 - 2**24)
+# Kernels count floats, or bytes, in 32-bit integers.
+LARGEST_POOL_VALUES = 2**31 - 2**24
 # The second dimension of a launch on NVIDIA's devices.
 LARGEST_BATCH = 65535
 # One batch arrives while the one before it is computed.
@@ -30,7 +30,7 @@ class Budget:
 def plan_budget(
     network: Network, runtime: Runtime, memory_bytes: int, batch_size: int | None, keep_all: bool
 ) -> Budget:
-    target, sizes = runtime.target, float_sizes(network)
+    target, sizes = runtime.target, tensor_sizes(network)
     aliases = {
         layer.output: layer.inputs[0] for layer in network.layers if layers.is_free(layer, network)
     }
@@ -44,7 +44,8 @@ def plan_budget(
     )
     weights = sum(layers.weight_bytes(layer, network, target) for layer in network.layers)
     per_image = plan.pool_bytes + INPUT_BUFFERS * sizes[network.input]
-    largest_pool = min(runtime.max_buffer_bytes, LARGEST_POOL_BYTES)
+    value_bytes = 1 if network.encodings else FLOAT_BYTES
+    largest_pool = min(runtime.max_buffer_bytes, value_bytes * LARGEST_POOL_VALUES)
 
     if weights + per_image > memory_bytes:
         raise InputError(

@@ -47,8 +47,8 @@ class NetworkEngine(ABC):
             self._last_count = len(batches[-1])
         return outputs
 
-    def activation(self, name: str) -> Floats:
-        """A tensor's values for the last batch that ran."""
+    def activation(self, name: str) -> NDArray[Any]:
+        """A tensor's values for the last batch that ran: float32, or uint8 if it is encoded."""
         self._require_open()
         if not self._keeps_activations:
             raise InputError("Activations were not kept. Open the network with keep_activations.")
@@ -74,7 +74,7 @@ class NetworkEngine(ABC):
         """Fill each of `outputs` from its batch."""
 
     @abstractmethod
-    def _read_activation(self, name: str, count: int) -> Floats: ...
+    def _read_activation(self, name: str, count: int) -> NDArray[Any]: ...
 
     @abstractmethod
     def _release(self) -> None: ...

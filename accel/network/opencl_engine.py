@@ -89,9 +89,10 @@ class OpenCLEngine(NetworkEngine):
                 self._upload(number + 1, np.ascontiguousarray(batches[number + 1], dtype))
             output[...] = self._read_activation(self.network.output, len(output))
 
-    def _read_activation(self, name: str, count: int) -> Floats:
+    def _read_activation(self, name: str, count: int) -> NDArray[Any]:
         shape = self.network.shapes[name]
-        values = np.empty((count, *shape), np.float32)
+        dtype = np.uint8 if name in self.network.encodings else np.float32
+        values: NDArray[Any] = np.empty((count, *shape), dtype)
         buffer, start_bytes = self._locate(Tensor(name))
         self._runtime.read(buffer, values, start_bytes)
         return layout.logical_batch(values, shape)

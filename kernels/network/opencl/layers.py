@@ -10,6 +10,7 @@ from gatewright.kernels.network.graph import (
     IDENTITY,
     Activate,
     Activation,
+    ByteLayer,
     Concat,
     Convolution,
     Elementwise,
@@ -32,6 +33,7 @@ from gatewright.kernels.network.opencl.convolutions import (
     convolution_scratch_bytes,
     convolution_weight_bytes,
 )
+from gatewright.kernels.network.opencl.integer import layers as byte_layers
 from gatewright.kernels.network.opencl.launches import (
     ACTIVATION_NUMBERS,
     FLOAT_BYTES,
@@ -56,6 +58,9 @@ MOST_CELLS_IN_ONE_PASS = 256
 def layer_launches(
     layer: Layer, network: Network, target: Target, batch_size: int
 ) -> Iterator[Launch]:
+    if byte_layers.is_on_bytes(layer, network):
+        yield from byte_layers.layer_launches(layer, network, target, batch_size)
+        return
     input_shape = network.shapes[layer.inputs[0]]
     match layer:
         case Convolution():
@@ -90,6 +95,8 @@ def is_free(layer: Layer, network: Network) -> bool:
 
 def scratch_bytes(layer: Layer, network: Network, target: Target) -> int:
     """For each image, while the layer runs."""
+    if byte_layers.is_on_bytes(layer, network):
+        return byte_layers.scratch_bytes(layer, network.shapes[layer.inputs[0]], target)
     if isinstance(layer, Convolution):
         return convolution_scratch_bytes(layer, target)
     if isinstance(layer, Pooling) and _pools_lines_first(layer, network.shapes[layer.inputs[0]]):
@@ -99,6 +106,8 @@ def scratch_bytes(layer: Layer, network: Network, target: Target) -> int:
 
 def weight_bytes(layer: Layer, network: Network, target: Target) -> int:
     """About what the device holds for the layer, whatever the batch size."""
+    if isinstance(layer, ByteLayer):
+        return byte_layers.weight_bytes(layer, target)
     match layer:
         case Convolution():
             return convolution_weight_bytes(layer, target)

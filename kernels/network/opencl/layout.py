@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.network.graph import Floats, Gather, Reshape, Shape, Transpose
+from gatewright.kernels.network.graph import Gather, Reshape, Shape, Transpose
 
 Value = TypeVar("Value", bound=np.generic)
 Places = NDArray[np.int32]
@@ -24,7 +24,7 @@ def stored_shape(shape: Shape) -> Shape:
     return (*shape[1:], shape[0])
 
 
-def logical_batch(values: Floats, shape: Shape) -> Floats:
+def logical_batch(values: NDArray[Value], shape: Shape) -> NDArray[Value]:
     """A batch that was read from the device, with its axes in the network's order."""
     return np.moveaxis(values.reshape(len(values), *stored_shape(shape)), -1, 1)
 

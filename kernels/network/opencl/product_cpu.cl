@@ -25,20 +25,6 @@ INLINE void accumulate(floats sums[TILE_PIXELS][TILE_VECTORS],
     }
 }
 
-INLINE Corner next_corner(Corner corner, Window window)
-{
-    corner.x += window.stride_x;
-    if (corner.x + window.pad_left == window.output_width * window.stride_x) {
-        corner.x = -window.pad_left;
-        corner.y += window.stride_y;
-        if (corner.y + window.pad_top == window.output_height * window.stride_y) {
-            corner.y = -window.pad_top;
-            ++corner.image;
-        }
-    }
-    return corner;
-}
-
 // The sums for a tile of pixels whose windows are single cells, side by side in the input.
 INLINE void multiply_pixels(floats sums[TILE_PIXELS][TILE_VECTORS], global const float *input,
                             int tile_pixels, global const float *weights, Product product,

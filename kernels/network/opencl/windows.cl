@@ -20,6 +20,20 @@ INLINE Corner corner_of(int output_pixel, Window window)
     return corner;
 }
 
+INLINE Corner next_corner(Corner corner, Window window)
+{
+    corner.x += window.stride_x;
+    if (corner.x + window.pad_left == window.output_width * window.stride_x) {
+        corner.x = -window.pad_left;
+        corner.y += window.stride_y;
+        if (corner.y + window.pad_top == window.output_height * window.stride_y) {
+            corner.y = -window.pad_top;
+            ++corner.image;
+        }
+    }
+    return corner;
+}
+
 INLINE bool is_inside(int y, int x, Window window)
 {
     return (uint)y < (uint)window.height && (uint)x < (uint)window.width;

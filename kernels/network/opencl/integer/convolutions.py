@@ -1,0 +1,246 @@
+"""The launches of an 8-bit convolution: depthwise, or a product whose input may be unfolded."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gatewright.kernels.network.graph import (
+    ByteConvolution,
+    Integers,
+    Narrowing,
+    Requantization,
+    Shape,
+    Window,
+)
+from gatewright.kernels.network.opencl.integer import tiles, weights
+from gatewright.kernels.network.opencl.integer.programs import (
+    integer_program,
+    narrowing_argument,
+    simple_program,
+)
+from gatewright.kernels.network.opencl.integer.weights import Weights, padded
+from gatewright.kernels.network.opencl.launches import (
+    Argument,
+    Launch,
+    Rows,
+    Scratch,
+    Tensor,
+    by_value,
+    window_argument,
+)
+from gatewright.kernels.network.opencl.tiles import (
+    ceil_div,
+    cpu_blocks,
+    items_per_group,
+    lanes,
+    round_up,
+)
+from gatewright.kernels.target import Target
+
+NARROWEST_CPU_GROUP = 32
+
+
+@dataclass(frozen=True, eq=False)
+class _Product:
+    """What the product reads, which after unfolding is no longer the layer's own input."""
+
+    layer: ByteConvolution
+    source: Tensor | Scratch
+    source_shape: Shape
+    window: Window
+    filters: Weights
+    """(groups, outputs, depth)."""
+
+    @property
+    def inputs(self) -> int:
+        """The bytes of one group in a pixel of the source."""
+        return self.source_shape[0] // len(self.filters)
+
+    @property
+    def pixels_per_image(self) -> int:
+        return math.prod(self.layer.shape[1:])
+
+
+def convolution_launches(
+    layer: ByteConvolution, input_shape: Shape, target: Target, batch_size: int
+) -> Iterator[Launch]:
+    if _is_depthwise(layer):
+        yield _depthwise(layer, input_shape, target)
+        return
+    rows = weights.filter_rows(layer, _groups_to_merge(layer, target))
+    filters = padded(rows, tiles.unit_bytes(target)).reshape(*rows.shape[:2], -1)
+    product = _Product(layer, Tensor(layer.inputs[0]), input_shape, layer.window, filters)
+    if shape := _unfolded_shape(layer, input_shape, target):
+        scratch = Scratch(layer.output, 0, math.prod(shape))
+        product = replace(product, source=scratch, source_shape=shape, window=_column(layer.window))
+        yield _unfold(product, input_shape, target)
+    yield _on_gpu(product, target, batch_size) if target.is_gpu else _on_cpu(product, target)
+
+
+def convolution_scratch_bytes(layer: ByteConvolution, input_shape: Shape, target: Target) -> int:
+    """For each image."""
+    shape = _unfolded_shape(layer, input_shape, target)
+    return math.prod(shape) if shape else 0
+
+
+def convolution_weight_bytes(layer: ByteConvolution, target: Target) -> int:
+    """What the device holds for the layer, but for padding."""
+    return layer.weights.size * (4 if _is_depthwise(layer) else _groups_to_merge(layer, target))
+
+
+def _is_depthwise(layer: ByteConvolution) -> bool:
+    return layer.groups > 1 and layer.weights.shape[:2] == (layer.groups, 1)
+
+
+def _groups_to_merge(layer: ByteConvolution, target: Target) -> int:
+    narrowest = tiles.WARP_CHANNELS if target.is_gpu else NARROWEST_CPU_GROUP
+    most = max(1, narrowest // (layer.shape[0] // layer.groups))
+    return max(count for count in range(1, most + 1) if layer.groups % count == 0)
+
+
+def _unfolded_shape(layer: ByteConvolution, input_shape: Shape, target: Target) -> Shape | None:
+    """That of unfold.cl's output, where the layer needs it."""
+    groups, unit = layer.groups // _groups_to_merge(layer, target), tiles.unit_bytes(target)
+    inputs = input_shape[0] // groups
+    if inputs % unit == 0 or _is_depthwise(layer):
+        return None
+    return groups * round_up(layer.window.size[1] * inputs, unit), input_shape[1], layer.shape[2]
+
+
+def _column(window: Window) -> Window:
+    """What is left of a window once its rows are unfolded."""
+    top, _, bottom, _ = window.pads
+    size, stride, dilation = window.size[0], window.strides[0], window.dilations[0]
+    return Window((size, 1), (stride, 1), (top, 0, bottom, 0), (dilation, 1))
+
+
+def _unfold(product: _Product, input_shape: Shape, target: Target) -> Launch:
+    layer, groups = product.layer, len(product.filters)
+    sharers = layer.shape[2] if target.is_gpu else 1
+    group, per_image = items_per_group(target), input_shape[1] * sharers
+    arguments = (
+        Tensor(layer.inputs[0]),
+        product.source,
+        window_argument(layer.window, input_shape, layer.shape),
+        by_value(groups, input_shape[0] // groups, product.inputs, sharers, layer.padding),
+    )
+    return Launch(
+        simple_program(target),
+        "unfold",
+        arguments,
+        (group,),
+        lambda images: (round_up(images * per_image, group),),
+    )
+
+
+def _on_cpu(product: _Product, target: Target) -> Launch:
+    groups, outputs, _ = product.filters.shape
+    tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
+    program = integer_program(
+        replace(target, vector_floats=width),
+        "quads_vnni.cl" if target.vnni_lanes else "quads_portable.cl",
+        "product.cl",
+        "product_cpu.cl",
+        TILE_PIXELS=tile.pixels,
+        TILE_VECTORS=tile.vectors,
+    )
+    panels = weights.cpu_panels(product.filters, tile.vectors * width)
+    padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
+    arguments = (product.source, panels, *_rest(product, tile.vectors * width, width), padding)
+    count, per_image = panels.shape[1], product.pixels_per_image
+    pixel_bytes = product.inputs * math.prod(product.window.strides)
+
+    def items(images: int) -> tuple[int, ...]:
+        blocks = cpu_blocks(target, tile, images * per_image, pixel_bytes, groups * count)
+        return count, blocks, groups
+
+    return Launch(program, "byte_product", arguments, (1, 1, 1), items)
+
+
+def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
+    (groups, outputs, depth), per_image = product.filters.shape, product.pixels_per_image
+    tile = tiles.gpu_tile(target, batch_size * per_image, outputs, depth, groups)
+    if tiles.has_tensor_cores(target):
+        files = ("warps_nvidia.cl", "multiply_tensor_cores.cl")
+    else:
+        files = ("warps_portable.cl", "multiply_portable.cl")
+    program = integer_program(
+        target,
+        "product.cl",
+        "stages.cl",
+        *files,
+        "product_gpu.cl",
+        WARP_PIXELS=tile.warp_pixels,
+        WARPS_DOWN=tile.warps_down,
+        WARPS_ACROSS=tile.warps_across,
+        STAGES=tile.stages,
+        WRAPS=_wraps(product.layer),
+    )
+    panels = weights.gpu_panels(product.filters, tile.channels)
+    rest = _rest(product, tile.channels, lanes(target))
+    arguments = (product.source, panels, *rest, _terms(product))
+    count = panels.shape[1]
+
+    def items(images: int) -> tuple[int, ...]:
+        return ceil_div(images * per_image, tile.pixels) * count * tile.items, groups
+
+    return Launch(program, "byte_product", arguments, (tile.items, 1), items)
+
+
+def _rest(product: _Product, panel: int, vector: int) -> tuple[Argument, ...]:
+    """The arguments that follow the weights in both kernels."""
+    layer, (groups, outputs, depth) = product.layer, product.filters.shape
+    sizes = (ceil_div(outputs, panel), depth, product.inputs, outputs)
+    steps = (product.source_shape[0], layer.shape[0])
+    return (
+        weights.scales(layer, layer.bias, groups, panel, vector),
+        Tensor(layer.inputs[-1]),
+        Tensor(layer.output),
+        window_argument(product.window, product.source_shape, layer.shape),
+        by_value(*sizes, *steps, product.window == Window(), layer.padding),
+        _rescaling_argument(layer),
+    )
+
+
+def _terms(product: _Product) -> Integers:
+    """The `Terms` of product_gpu.cl. Those that pad the last stage meet zero weights."""
+    window, (step, _, width) = product.window, product.source_shape
+    i, j, chunk = np.indices((*window.size, product.inputs // tiles.CHUNK_BYTES)).reshape(3, -1)
+    down, across = i * window.dilations[0], j * window.dilations[1]
+    offsets = (down * width + across) * step + chunk * tiles.CHUNK_BYTES
+    terms = np.stack([offsets, down, across], axis=1).astype(np.int32)
+    return padded(terms, tiles.STAGE_TERMS // tiles.CHUNK_BYTES, 4)
+
+
+def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:
+    rows, width = Rows.of_pixels(target, layer.shape), lanes(target)
+    cells = layer.weights.reshape(layer.groups, -1).T.astype(np.int32)
+    bias = layer.bias + layer.padding * cells.sum(axis=0, dtype=np.int32)
+    return rows.launch(
+        simple_program(target),
+        "byte_depthwise",
+        Tensor(layer.inputs[0]),
+        padded(cells, width),
+        weights.scales(layer, bias, 1, width, width),
+        Tensor(layer.inputs[-1]),
+        Tensor(layer.output),
+        rows.argument,
+        window_argument(layer.window, input_shape, layer.shape),
+        _rescaling_argument(layer),
+        by_value(layer.padding),
+    )
+
+
+def _wraps(layer: ByteConvolution) -> bool:
+    rule = layer.rescaling
+    return isinstance(rule, Requantization) and rule.wrapping_bias is not None
+
+
+def _rescaling_argument(layer: ByteConvolution) -> bytes:
+    rule = layer.rescaling
+    if not isinstance(rule, Requantization):
+        return narrowing_argument(Narrowing(0, 0)) + by_value(False, 0, False, True)
+    flags = by_value(len(layer.inputs) > 1, rule.residual_multiplier, _wraps(layer), False)
+    return narrowing_argument(rule.narrowing) + flags

@@ -1,0 +1,151 @@
+// The product of product.cl on a CPU. A work-item takes one panel of weights through a block of
+// pixels, a register tile at a time. Weights are [group][panel][depth / 4][PANEL][4].
+//
+// TILE_PIXELS x TILE_VECTORS  sums held in registers
+
+#define PANEL (TILE_VECTORS * LANES)
+#define LINE_BYTES 64
+#define PANEL_LINES ((4 * PANEL + LINE_BYTES - 1) / LINE_BYTES)
+#define FOR_TILE_PIXELS(p) UNROLLED(p, TILE_PIXELS)
+#define FOR_TILE_VECTORS(v) UNROLLED(v, TILE_VECTORS)
+
+INLINE void fetch_line(global const uchar *address) { fetch_ahead((global const float *)address); }
+
+// Adds 4 * `quads` terms to every sum, and asks for one cache line of `upcoming` with each quad.
+INLINE void accumulate(ints sums[TILE_PIXELS][TILE_VECTORS],
+                       global const uchar *patches[TILE_PIXELS], global const ints *weights,
+                       int quads, global const uchar *upcoming)
+{
+    _Pragma("unroll 1") for (long k = 0; k < quads; ++k) {
+        ints row[TILE_VECTORS];
+        FOR_TILE_VECTORS(v) row[v] = weights[k * TILE_VECTORS + v];
+        fetch_line(upcoming + k * LINE_BYTES);
+        FOR_TILE_PIXELS(p) {
+            const uint values = ((global const uint *)patches[p])[k];
+            FOR_TILE_VECTORS(v) sums[p][v] = add_products(sums[p][v], values, row[v]);
+        }
+    }
+}
+
+// The sums for a tile of pixels whose windows are single cells, side by side in the input.
+INLINE void multiply_pixels(ints sums[TILE_PIXELS][TILE_VECTORS], global const uchar *input,
+                            int tile_pixels, global const ints *weights, Product product,
+                            global const uchar *upcoming)
+{
+    global const uchar *patches[TILE_PIXELS];
+    FOR_TILE_PIXELS(p) patches[p] = input + min(p, tile_pixels - 1) * product.input_step;
+    accumulate(sums, patches, weights, product.inputs / 4, upcoming);
+}
+
+// The sums for any tile. `corner` is that of its first pixel, and moves on to the next tile's.
+// `padding` is as long as a row of the window.
+INLINE void multiply_windows(ints sums[TILE_PIXELS][TILE_VECTORS], global const uchar *input,
+                             int tile_pixels, global const ints *weights, Product product,
+                             global const uchar *upcoming, Corner *corner, Window window,
+                             global const uchar *padding)
+{
+    bool cells_adjoin = window.dilation_x == 1 && product.inputs == product.input_step;
+    Corner corners[TILE_PIXELS];
+    long origins[TILE_PIXELS];
+    FOR_TILE_PIXELS(p) {
+        corners[p] = p == 0 || p < tile_pixels ? *corner : corners[0];
+        origins[p] = (long)pixel_under(corners[p], 0, 0, window) * product.input_step;
+        cells_adjoin &= corners[p].x >= 0 && corners[p].x + window.size_x <= window.width;
+        *corner = next_corner(*corner, window);
+    }
+    const int cells = cells_adjoin ? window.size_x : 1, quads = cells * product.inputs / 4;
+
+    for (int i = 0; i < window.size_y; ++i) {
+        for (int j = 0; j < window.size_x; j += cells) {
+            const int down = i * window.dilation_y, across = j * window.dilation_x;
+            const long offset = (long)(down * window.width + across) * product.input_step;
+            global const uchar *patches[TILE_PIXELS];
+            FOR_TILE_PIXELS(p) {
+                const bool inside = is_inside(corners[p].y + down, corners[p].x + across, window);
+                patches[p] = inside ? input + (origins[p] + offset) : padding;
+            }
+            accumulate(sums, patches, weights, quads, upcoming);
+            weights += quads * TILE_VECTORS;
+            upcoming += quads * LINE_BYTES;
+        }
+    }
+}
+
+INLINE void finish(ints sums[TILE_PIXELS][TILE_VECTORS], int tile_pixels, int channels,
+                   global const Scales *scales, Rescaling rule, global const uchar *residual,
+                   global uchar *output, long place, long step)
+{
+    const bool is_usual = tile_pixels == TILE_PIXELS && !rule.gives_floats && !rule.wraps;
+    // Only a copy is indexed at run time, or the sums themselves would live in memory.
+    ints copy[TILE_VECTORS][TILE_PIXELS];
+    FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) copy[v][p] = sums[p][v];
+    ROLLED(v, (channels + LANES - 1) / LANES) {
+        const long at = place + v * LANES;
+        const int count = channels - v * LANES;
+        const Scales own = scales[v];
+        if (!is_usual || count < LANES) {
+            ROLLED(p, tile_pixels)
+                finish_vector(copy[v][p], own, rule, residual, output, at + p * step, count);
+        } else if (rule.has_residual) {
+            FOR_TILE_PIXELS(p) {
+                const bytes added = load_vector(residual + at + p * step);
+                store_vector(requantize(copy[v][p], added, own, rule), output + at + p * step);
+            }
+        } else {
+            FOR_TILE_PIXELS(p)
+                store_vector(requantize(copy[v][p], (bytes)0, own, rule), output + at + p * step);
+        }
+    }
+}
+
+VECTOR_KERNEL void byte_product(int images, READS_BYTES(input), global const ints *restrict weights,
+                                global const Scales *restrict scales, READS_BYTES(residual),
+                                WRITES_BYTES(output), Window window, Product product,
+                                Rescaling rule, global const uchar *restrict padding)
+{
+    SEEK_BYTES(input); SEEK_BYTES(residual); SEEK_BYTES(output);
+    const int pixels = images * window.output_height * window.output_width;
+    const int tiles = (pixels + TILE_PIXELS - 1) / TILE_PIXELS;
+    const int panel = get_global_id(0), group = get_global_id(2);
+    const long block = get_global_id(1), blocks = get_global_size(1);
+    const int first_tile = tiles * block / blocks, end_tile = tiles * (block + 1) / blocks;
+
+    const long quads = product.depth / 4;
+    const int channels = min(PANEL, product.outputs - panel * PANEL);
+    const int first_channel = group * product.outputs + panel * PANEL;
+    input += group * product.inputs;
+    weights += (group * product.panels + panel) * quads * TILE_VECTORS;
+    scales += (group * product.panels + panel) * TILE_VECTORS;
+    global const uchar *next_panel = (global const uchar *)(weights + quads * TILE_VECTORS);
+    Corner corner = corner_of(first_tile * TILE_PIXELS, window);
+
+    for (int tile = first_tile; tile < end_tile; ++tile) {
+        const long first_pixel = tile * TILE_PIXELS;
+        const int tile_pixels = min(TILE_PIXELS, pixels - tile * TILE_PIXELS);
+        const long place = first_pixel * product.output_step + first_channel;
+
+        // What the tile will add and overwrite arrives while it multiplies.
+        FOR_TILE_PIXELS(p) {
+            fetch_line(output + place + p * product.output_step);
+            if (rule.has_residual)
+                fetch_line(residual + place + p * product.output_step);
+        }
+        // The block's last tiles fetch the next panel, a share each, and the others fetch pixels.
+        const int share = end_tile - 1 - tile;
+        global const uchar *upcoming =
+            next_panel + min(share, PANEL_LINES - 1) * quads * LINE_BYTES;
+        if (product.is_pointwise && share >= PANEL_LINES)
+            upcoming = input + (first_pixel + TILE_PIXELS) * product.input_step;
+
+        ints sums[TILE_PIXELS][TILE_VECTORS];
+        FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) sums[p][v] = scales[v].bias;
+        if (product.is_pointwise)
+            multiply_pixels(sums, input + first_pixel * product.input_step, tile_pixels, weights,
+                            product, upcoming);
+        else
+            multiply_windows(sums, input, tile_pixels, weights, product, upcoming, &corner, window,
+                             padding);
+        finish(sums, tile_pixels, channels, scales, rule, residual, output, place,
+               product.output_step);
+    }
+}

@@ -1,0 +1,63 @@
+"""An 8-bit convolution's constants, in the forms that the kernels read."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.kernels.network.graph import ByteConvolution, Integers, Requantization
+from gatewright.kernels.network.opencl.integer.tiles import CHUNK_BYTES, STAGE_TERMS, WARP_CHANNELS
+from gatewright.kernels.network.opencl.layout import Value
+from gatewright.kernels.network.opencl.tiles import round_up
+
+Weights = NDArray[np.int8]
+
+
+def padded(values: NDArray[Value], *multiples: int) -> NDArray[Value]:
+    """With zeros, until the lengths of the last axes are multiples of these."""
+    multiples = (1,) * (values.ndim - len(multiples)) + multiples
+    ends = [round_up(n, multiple) - n for n, multiple in zip(values.shape, multiples, strict=True)]
+    return np.pad(values, [(0, end) for end in ends]) if any(ends) else values
+
+
+def filter_rows(layer: ByteConvolution, merged: int) -> Weights:
+    """(groups, outputs, window height, window width x inputs).
+
+    Every `merged` groups become one, with zeros between them, so that narrow groups fill a panel.
+    """
+    filters, inputs, height, width = layer.weights.shape
+    groups, outputs = layer.groups // merged, filters // layer.groups
+    apart = np.moveaxis(layer.weights.reshape(groups, merged, outputs, inputs, height, width), 3, 5)
+    together = np.zeros((groups, merged, outputs, height, width, merged, inputs), np.int8)
+    for group in range(merged):
+        together[:, group, ..., group, :] = apart[:, group]
+    return together.reshape(groups, merged * outputs, height, -1)
+
+
+def cpu_panels(filters: Weights, width: int) -> NDArray[np.int32]:
+    """From (groups, outputs, depth) to (groups, panels, depth / 4, width) quads of weights."""
+    quads = padded(filters, width, 4).view(np.int32)
+    return quads.reshape(len(filters), -1, width, quads.shape[2]).swapaxes(2, 3)
+
+
+def gpu_panels(filters: Weights, width: int) -> Weights:
+    """From (groups, outputs, depth) to (groups, panels, stages, chunks, 16), as in stages.cl."""
+    filters = padded(filters, width, STAGE_TERMS)
+    groups, outputs, depth = filters.shape
+    line_chunks = STAGE_TERMS // CHUNK_BYTES
+    stages = filters.reshape(groups, outputs // width, width, -1, STAGE_TERMS).swapaxes(2, 3)
+    chunks = stages.reshape(*stages.shape[:2], depth // STAGE_TERMS, -1, CHUNK_BYTES)
+    line, place = np.indices((width, line_chunks)).reshape(2, -1)
+    warp, (pair, item, member) = line // WARP_CHANNELS, np.unravel_index(line % 64, (8, 4, 2))
+    channel = warp * WARP_CHANNELS + 16 * item + 2 * pair + member
+    return chunks.take(channel * line_chunks + (place ^ (line >> 1 & 3)), axis=3)
+
+
+def scales(layer: ByteConvolution, bias: Integers, groups: int, width: int, lanes: int) -> Integers:
+    """The `Scales` of requantize.cl, with each group's channels padded to a multiple of `width`."""
+    fields = np.zeros((4, len(bias)), np.int32)
+    fields[0], rule = bias, layer.rescaling
+    if isinstance(rule, Requantization):
+        fields[1], fields[2] = rule.shifts, rule.multipliers
+        fields[3] = 0 if rule.wrapping_bias is None else rule.wrapping_bias
+    else:
+        fields[2] = rule.astype(np.float32).view(np.int32)
+    return padded(fields.reshape(4, groups, -1), width).reshape(4, -1, lanes).swapaxes(0, 1)
