@@ -53,8 +53,9 @@ class Runtime:
         access = cl.map_flags.READ | cl.map_flags.WRITE
         with self.explaining(f"allocate {size_bytes:,} bytes on the host"):
             buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size_bytes)
-            array: npt.NDArray[Any]
-            array, _ = cl.enqueue_map_buffer(self.queue, buffer, access, 0, (count,), dtype)
+            # pyopencl's annotations leave out combined flags, and the event that it returns too.
+            map_buffer: Any = cl.enqueue_map_buffer
+            array: npt.NDArray[Any] = map_buffer(self.queue, buffer, access, 0, (count,), dtype)[0]
         array.fill(0)
         return array
 

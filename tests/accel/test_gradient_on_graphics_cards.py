@@ -165,7 +165,8 @@ for rule, tiles, shape in [
 
 class WithoutWideAtomics(type(plan)):
     def program_text(self):
-        return "#undef cl_khr_int64_base_atomics\\n#define atom_add missing\\n" + super().program_text()
+        prefix = "#undef cl_khr_int64_base_atomics\\n#define atom_add missing\\n"
+        return prefix + super().program_text()
 
 
 engine = OpenCLEngine(runtime, WithoutWideAtomics(**vars(plan)), 1)
