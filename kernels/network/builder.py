@@ -262,4 +262,6 @@ def renamed(network: Network, names: Mapping[str, str]) -> Network:
         )
         for layer in network.layers
     )
-    return replace(network, layers=layers, output=names.get(network.output, network.output))
+    encodings = {names.get(name, name): meaning for name, meaning in network.encodings.items()}
+    output = names.get(network.output, network.output)
+    return replace(network, layers=layers, output=output, encodings=encodings)

@@ -8,12 +8,23 @@ from gatewright.kernels.network import graph
 from gatewright.kernels.network.builder import Names
 from gatewright.kernels.network.graph import Layer, Network
 from gatewright.kernels.network.rewriting import drop_dead_layers
+from gatewright.kernels.network.windows import AnyConvolution, AnyPooling
 
 OutputKind = Literal["logits", "probabilities", "log_probabilities"]
+_COMPUTES_NOTHING = graph.Reshape | graph.Transpose | graph.Quantize | graph.Dequantize
 
 
 def cut(network: Network, tensor: str) -> Network:
-    """The network whose output is one of this network's layers."""
+    """The network whose output is one of this network's layers. Bytes become floats."""
+    if (encoding := network.encodings.get(tensor)) is not None:
+        floats = graph.Dequantize(
+            inputs=(tensor,),
+            output=Names(list(network.shapes)).fresh(tensor),
+            shape=network.shapes[tensor],
+            scale=encoding.scale,
+            zero=encoding.zero,
+        )
+        network, tensor = replace(network, layers=(*network.layers, floats)), floats.output
     return drop_dead_layers(replace(network, output=tensor))
 
 
@@ -62,11 +73,11 @@ def feature_network(network: Network) -> Network | None:
     outputs = math.prod(network.output_shape)
     if _is_classifier(last, network) and last.shape[0] == outputs:
         features = cut(network, last.inputs[0])
-        if all(isinstance(layer, graph.Reshape | graph.Transpose) for layer in features.layers):
+        if all(isinstance(layer, _COMPUTES_NOTHING) for layer in features.layers):
             return None
         return _flattened(features, average=last.shape[1:] != (1, 1))
     for layer in tail:
-        if isinstance(layer, graph.Pooling) and layer.shape[1:] == (1, 1):
+        if isinstance(layer, AnyPooling) and layer.shape[1:] == (1, 1):
             if output_kind(network) == "logits":
                 return _flattened(network, average=False)
             break
@@ -77,7 +88,7 @@ def _tail(network: Network) -> list[Layer]:
     """The layers from the output back to the first that has weights or joins two branches."""
     producers = {layer.output: layer for layer in network.layers}
     tail = [producers[network.output]]
-    while not isinstance(tail[-1], graph.Convolution | graph.Concat):
+    while not isinstance(tail[-1], AnyConvolution | graph.Concat):
         sources = [producers[name] for name in tail[-1].inputs if name in producers]
         if len(sources) == 2 and isinstance(sources[1], graph.Reduce):
             sources.pop()  # A softmax spelt out joins values with their sum or maximum.
@@ -88,7 +99,7 @@ def _tail(network: Network) -> list[Layer]:
 
 
 def _is_classifier(layer: Layer, network: Network) -> bool:
-    if not isinstance(layer, graph.Convolution) or layer.groups > 1 or len(layer.inputs) > 1:
+    if not isinstance(layer, AnyConvolution) or layer.groups > 1 or len(layer.inputs) > 1:
         return False
     return layer.window.size in ((1, 1), network.shapes[layer.inputs[0]][1:])
 

@@ -22,7 +22,9 @@ def drop_dead_layers(network: Network) -> Network:
             needed.update(layer.inputs)
             layers.append(layer)
     constants = {name: values for name, values in network.constants.items() if name in needed}
-    return replace(network, layers=tuple(reversed(layers)), constants=constants)
+    encodings = {name: meaning for name, meaning in network.encodings.items() if name in needed}
+    layers.reverse()
+    return replace(network, layers=tuple(layers), constants=constants, encodings=encodings)
 
 
 class Rewriter:

@@ -4,16 +4,20 @@ import math
 import re
 from typing import Any
 
+from numpy.typing import NDArray
+
 from gatewright.kernels.network import graph
 from gatewright.kernels.network.graph import Layer, Network
-from gatewright.kernels.network.memory import FLOAT_BYTES, float_sizes, plan_memory
-from gatewright.storage.models.model import Model
+from gatewright.kernels.network.memory import plan_memory, tensor_sizes
+from gatewright.kernels.network.windows import AnyConvolution
+from gatewright.storage.models.model import Model, PipeCNNFacts
+from gatewright.storage.models.pipecnn.tables import VECTOR_SIZE
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """Shapes, operations and activation bytes are for one image, in dense float32."""
+    """Shapes, operations and activation bytes are for one image, stored densely."""
     network = model.network
-    sizes = float_sizes(network)
+    sizes = tensor_sizes(network)
     layers = [
         {
             "name": layer.output,
@@ -21,13 +25,14 @@ def describe_model(model: Model) -> dict[str, Any]:
             "details": ", ".join(_details(layer)),
             "inputs": [name for name in layer.inputs if name not in network.constants],
             "shape": list(layer.shape),
-            "parameters": _parameters(layer, network),
+            "type": "uint8" if layer.output in network.encodings else "float32",
+            "parameters": sum(array.size for array in _parameters(layer, network)),
             "operations": operations(layer, network),
             "output_bytes": sizes[layer.output],
         }
         for layer in network.layers
     ]
-    parameters = sum(_parameters(layer, network) for layer in network.layers)
+    parameters = [array for layer in network.layers for array in _parameters(layer, network)]
     return {
         "source": model.source,
         "fingerprint": model.fingerprint,
@@ -37,12 +42,26 @@ def describe_model(model: Model) -> dict[str, Any]:
         "output_kind": model.output_kind,
         "class_names": list(model.class_names) if model.class_names else None,
         "preprocessing": model.preprocessing and model.preprocessing.model_dump(mode="json"),
-        "parameters": parameters,
+        "parameters": sum(array.size for array in parameters),
         "operations": sum(operations(layer, network) for layer in network.layers),
-        "weight_bytes": FLOAT_BYTES * parameters,
+        "weight_bytes": sum(array.nbytes for array in parameters),
         "pooled_activation_bytes": plan_memory(network).pool_bytes,
         "kept_activation_bytes": plan_memory(network, keep_all=True).pool_bytes,
+        "quantization": model.quantization,
+        "pipecnn": model.pipecnn and _describe_pipecnn(model.pipecnn),
         "layers": layers,
+    }
+
+
+def _describe_pipecnn(facts: PipeCNNFacts) -> dict[str, Any]:
+    needs = facts.buffer_needs
+    return {
+        "version": facts.version,
+        "batch": facts.batch,
+        "vector_size": VECTOR_SIZE,
+        "buffers": [{"layer": number, **need} for number, need in enumerate(needs, 1)],
+        "largest": {buffer: max(need[buffer] for need in needs) for buffer in needs[0]},
+        "warnings": list(facts.warnings),
     }
 
 
@@ -50,12 +69,14 @@ def operations(layer: Layer, network: Network) -> int:
     """Arithmetic for one image. A multiply-add is two; what a convolution has absorbed is free."""
     outputs = math.prod(layer.shape)
     match layer:
-        case graph.Convolution():
+        case graph.Convolution() | graph.ByteConvolution():
             return 2 * outputs * math.prod(layer.weights.shape[1:])
-        case graph.Pooling():
+        case graph.Pooling() | graph.ByteMean():
             return outputs * math.prod(layer.window.size)
-        case graph.LocalResponseNorm():
+        case graph.LocalResponseNorm() | graph.ByteResponseNorm():
             return 2 * outputs * layer.size
+        case graph.ByteElementwise() | graph.ByteLookup():
+            return outputs
         case graph.Elementwise() | graph.Activate() | graph.Reduce() | graph.Softmax():
             return max(outputs, math.prod(network.shapes[layer.inputs[0]]))
     return 0
@@ -65,22 +86,26 @@ def _kind(layer: Layer) -> str:
     return re.sub("(?<=[a-z])(?=[A-Z])", " ", type(layer).__name__).lower()
 
 
-def _parameters(layer: Layer, network: Network) -> int:
-    if isinstance(layer, graph.Convolution):
-        return layer.weights.size + layer.bias.size
-    return sum(network.constants[name].size for name in layer.inputs if name in network.constants)
+def _parameters(layer: Layer, network: Network) -> list[NDArray[Any]]:
+    if isinstance(layer, AnyConvolution):
+        return [layer.weights, layer.bias]
+    return [network.constants[name] for name in layer.inputs if name in network.constants]
 
 
 def _details(layer: Layer) -> list[str]:
     details: list[str] = []
     match layer:
-        case graph.Convolution():
+        case graph.Convolution() | graph.ByteConvolution():
             details += _window_details(layer.window)
             details += [f"{layer.groups} groups"] if layer.groups > 1 else []
             details += ["residual"] if len(layer.inputs) > 1 else []
         case graph.Pooling():
             details += [layer.kind, *_window_details(layer.window)]
-        case graph.LocalResponseNorm():
+        case graph.ByteMean():
+            details += _window_details(layer.window)
+        case graph.ByteElementwise():
+            details += ["multiply" if layer.multipliers[2] else "add"]
+        case graph.LocalResponseNorm() | graph.ByteResponseNorm():
             details += [f"{layer.size} channels"]
         case graph.Elementwise():
             details += [layer.operation]

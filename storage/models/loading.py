@@ -7,6 +7,8 @@ from pathlib import Path
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.models.model import Model
+from gatewright.storage.models.pipecnn.folder import HEADER, WEIGHTS, load_pipecnn
+from gatewright.storage.models.quantized import is_quantized_model, load_quantized
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".onnx", ".safetensors", ".json", ".pt", ".pth", ".bin", ".h5", ".pb", ".zarr")
@@ -15,7 +17,7 @@ _FILE_ENDINGS = (".onnx", ".safetensors", ".json", ".pt", ".pth", ".bin", ".h5",
 def load_model(
     spec: str | os.PathLike[str] | Location, *, size: tuple[int, int] | None = None
 ) -> Model:
-    """Loads an ONNX file, a folder in Hugging Face's layout, or a Hugging Face id.
+    """Loads an ONNX file, a quantised model, a Hugging Face id or folder, or a PipeCNN folder.
 
     `size` is the input's (height, width), for a model that can take several.
     """
@@ -31,9 +33,20 @@ def load_model(
     return model
 
 
+def is_pipecnn_folder(location: Location) -> bool:
+    return location.is_folder() and (location / HEADER).exists()
+
+
 def _load(location: Location, source: str, size: tuple[int, int] | None, may_be_id: bool) -> Model:
-    # Each kind of model needs libraries that are slow to import.
-    if location.exists() and not location.is_folder() and location.suffix != ".safetensors":
+    if is_pipecnn_folder(location):
+        return load_pipecnn(location, source)
+    is_file = location.exists() and not location.is_folder()
+    if is_file and is_quantized_model(location):
+        return load_quantized(location, source)
+    if is_file and location.name in (HEADER, *WEIGHTS):
+        raise InputError(f"{source} is part of a PipeCNN model. Name its folder.")
+    # The other kinds need libraries that are slow to import.
+    if is_file and location.suffix != ".safetensors":
         from gatewright.storage.models.onnx_import.files import load_onnx
 
         return load_onnx(location, source, size)
@@ -44,8 +57,8 @@ def _load(location: Location, source: str, size: tuple[int, int] | None, may_be_
         if location.is_folder() and (location / hub.CONFIG).exists():
             return hub.load_folder(location, source, size)
         raise InputError(
-            f"{source} is not a model. Name an ONNX file, "
-            f"or a folder that holds {hub.CONFIG} and model.safetensors."
+            f"{source} is not a model. Name an ONNX file, or a folder that holds {hub.CONFIG} "
+            f"and model.safetensors, or PipeCNN's {HEADER} and {WEIGHTS[0]}."
         )
     if may_be_id and _HUB_ID.fullmatch(source) and Path(source).suffix.lower() not in _FILE_ENDINGS:
         return hub.load_from_hub(source, size)

@@ -2,16 +2,33 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
-from gatewright.kernels.network.graph import Convolution, Network
+from gatewright.kernels.network.graph import Convolution, Layer, Network, Requantization
 from gatewright.kernels.network.head import OutputKind, cut, feature_network, output_kind
 from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
 from gatewright.storage.models.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipeCNNFacts:
+    """What a PipeCNN folder says besides its network, whose outputs are whole signed bytes."""
+
+    folder: Location
+    version: str
+    batch: int
+    buffer_needs: tuple[dict[str, int], ...]
+    """For each row of its table."""
+    classes: int
+    """The outputs beyond these are padding."""
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +42,9 @@ class Model:
     """Whether the network's input is (height, width, channels)."""
     takes_bytes: bool = False
     """Whether the file declares a uint8 input: pixels from 0 to 255, passed here as floats."""
+    pipecnn: PipeCNNFacts | None = None
+    quantization: dict[str, Any] | None = None
+    """What `quantize` reported when it made the model, as JSON values."""
 
     def __post_init__(self) -> None:
         for layer in self.network.layers:
@@ -64,7 +84,7 @@ class Model:
         parts: list[object] = [network.input, network.input_shape, network.output]
         for layer in network.layers:
             parts.append(type(layer).__name__)
-            parts.extend(getattr(layer, field.name) for field in fields(layer))
+            parts.extend(_settings(layer))
         parts.extend(network.constants.values())
         digest = hashlib.sha256()
         for part in parts:
@@ -93,6 +113,12 @@ class Model:
                 f"no features. `gatewright inspect {self.source}` lists the layers."
             )
         return replace(self, network=network, class_names=None)
+
+
+def _settings(owner: Layer | Requantization) -> Iterator[object]:
+    for field in fields(owner):
+        value = getattr(owner, field.name)
+        yield from _settings(value) if isinstance(value, Requantization) else [value]
 
 
 def explain_invalid(error: ValidationError) -> str:

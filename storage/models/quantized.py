@@ -1,0 +1,135 @@
+"""The file that `quantize` writes: a ZIP archive of one JSON manifest, .npy arrays and a SHA-256."""
+
+import hashlib
+import io
+import json
+import typing
+import zipfile
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.kernels.network import graph
+from gatewright.storage.errors import DamagedDataError, InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.models.model import Model
+from gatewright.storage.models.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+MANIFEST = "gatewright-model.json"
+CHECKSUM = "sha256"
+# Where a ZIP archive has the name of its first member.
+_FIRST_NAME_AT = 30
+_TYPES = {
+    kind.__name__: kind
+    for kind in (
+        *typing.get_args(graph.Layer),
+        graph.Activation,
+        graph.Encoding,
+        graph.Narrowing,
+        graph.Network,
+        graph.Requantization,
+        graph.Window,
+    )
+}
+
+
+def is_quantized_model(file: Location) -> bool:
+    with file.explain_errors("read"), file.open() as stream:
+        start = stream.read(_FIRST_NAME_AT + len(MANIFEST))
+    return start[_FIRST_NAME_AT:] == MANIFEST.encode()
+
+
+def write_quantized(model: Model, file: Location) -> None:
+    """The file appears whole or not at all, and the same model always gives the same bytes."""
+    arrays: list[NDArray[Any]] = []
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "class_names": model.class_names,
+        "preprocessing": model.preprocessing and model.preprocessing.model_dump(mode="json"),
+        "channels_last": model.channels_last,
+        "takes_bytes": model.takes_bytes,
+        "quantization": model.quantization,
+        "network": _to_json(model.network, arrays),
+    }
+    digest = hashlib.sha256()
+    with file.writing() as stream, zipfile.ZipFile(stream, "w") as archive:
+
+        def add(name: str, content: bytes) -> None:
+            digest.update(content)
+            archive.writestr(zipfile.ZipInfo(name), content)
+
+        add(MANIFEST, json.dumps(manifest).encode())
+        for number, array in enumerate(arrays):
+            content = io.BytesIO()
+            np.save(content, array, allow_pickle=False)
+            add(f"{number}.npy", content.getvalue())
+        add(CHECKSUM, digest.hexdigest().encode())
+
+
+def load_quantized(file: Location, source: str) -> Model:
+    try:
+        with zipfile.ZipFile(io.BytesIO(file.read_bytes())) as archive:
+            manifest = json.loads(archive.read(MANIFEST))
+            _require_known_version(manifest["format_version"], source)
+            members = {name: archive.read(name) for name in archive.namelist()}
+        recorded = members.pop(CHECKSUM)
+        digest = hashlib.sha256()
+        for content in members.values():
+            digest.update(content)
+        if digest.hexdigest().encode() != recorded:
+            raise ValueError("its checksum does not match")
+        recipe, names = manifest["preprocessing"], manifest["class_names"]
+        return Model(
+            source=source,
+            network=_from_json(manifest["network"], members),
+            class_names=names and tuple(names),
+            preprocessing=recipe and Preprocessing.model_validate(recipe),
+            channels_last=manifest["channels_last"],
+            takes_bytes=manifest["takes_bytes"],
+            quantization=manifest["quantization"],
+        )
+    except InputError:
+        raise
+    # A changed byte can make zipfile take a member for an encrypted or oddly compressed one.
+    except (zipfile.BadZipFile, EOFError, RuntimeError, KeyError, TypeError, ValueError) as error:
+        raise DamagedDataError(
+            f"{source} is damaged or incomplete. Copy it again, or run `gatewright quantize` again."
+        ) from error
+
+
+def _require_known_version(version: int, source: str) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this Gatewright reads up to "
+            f"{FORMAT_VERSION}. Upgrade Gatewright."
+        )
+
+
+def _to_json(value: Any, arrays: list[NDArray[Any]]) -> Any:
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        return {"array": f"{len(arrays) - 1}.npy"}
+    if is_dataclass(value):
+        parts = {f.name: _to_json(getattr(value, f.name), arrays) for f in fields(value)}
+        return {"type": type(value).__name__, "fields": parts}
+    if isinstance(value, dict):
+        return {"entries": {name: _to_json(item, arrays) for name, item in value.items()}}
+    if isinstance(value, tuple):
+        return [_to_json(item, arrays) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _from_json(value: Any, members: dict[str, bytes]) -> Any:
+    match value:
+        case {"array": name}:
+            return np.load(io.BytesIO(members[name]), allow_pickle=False)
+        case {"type": kind, "fields": parts}:
+            return _TYPES[kind](**_from_json({"entries": parts}, members))
+        case {"entries": entries}:
+            return {name: _from_json(item, members) for name, item in entries.items()}
+        case list():
+            return tuple(_from_json(item, members) for item in value)
+    return value
