@@ -9,12 +9,15 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from gatewright.accel.devices import Device
+from gatewright.accel.fpga.unit import page_aligned
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.walsh import reference
 from gatewright.kernels.walsh.passes import Pass, group_items, plan_passes
 from gatewright.storage.errors import DeviceError, InputError
 
 Floats32 = npt.NDArray[np.float32]
+Work = Callable[[cl.Buffer, int], None]
+"""Queues kernels that change a buffer of so many floats in place."""
 
 TOLERANCE = 1e-6
 # A larger batch goes to the device in parts.
@@ -49,21 +52,34 @@ class WalshEngine:
 
         return self._in_parts(values, length, convolve_blocks)
 
-    def _in_parts(
-        self, values: Floats32, length: int, work: Callable[[cl.Buffer, int], None]
-    ) -> Floats32:
+    def _in_parts(self, values: Floats32, length: int, work: Work) -> Floats32:
         self._require_room(length)
         runtime = self._runtime
         flat = values.reshape(-1)
-        result = np.empty_like(flat)
+        result = page_aligned(flat.shape, np.float32)
         step = length * max(1, min(BATCH_BYTES, runtime.max_buffer_bytes) // (4 * length))
-        data = runtime.allocate(4 * min(step, flat.size))
+        run = self._through_device_memory if runtime.target.is_gpu else self._in_host_memory
         for start in range(0, flat.size, step):
-            part = slice(start, start + step)
-            runtime.write(data, flat[part])
-            work(data, len(flat[part]))
-            runtime.read(data, result[part])
+            run(flat[start : start + step], result[start : start + step], work)
         return result.reshape(values.shape)
+
+    def _through_device_memory(self, values: Floats32, result: Floats32, work: Work) -> None:
+        data = self._runtime.upload(values)
+        work(data, len(values))
+        self._runtime.read(data, result)
+
+    def _in_host_memory(self, values: Floats32, result: Floats32, work: Work) -> None:
+        """A CPU works in the result itself. A buffer of its own would cost more than the sums."""
+        runtime = self._runtime
+        result[:] = values
+        with runtime.explaining("work in the host's memory"):
+            data = cl.Buffer(runtime.context, cl.mem_flags.USE_HOST_PTR, hostbuf=result)
+            work(data, len(values))
+            # Mapping is what makes the host's array current.
+            mapped, _ = cl.enqueue_map_buffer(
+                runtime.queue, data, cl.map_flags.READ, 0, result.shape, result.dtype
+            )
+            mapped.base.release().wait()
 
     def _transform(self, data: cl.Buffer, size: int, length: int) -> None:
         for step in plan_passes(length, self._runtime.target):

@@ -61,11 +61,11 @@ def write_build_folder(
     overwrite: bool,
     sources: Iterable[Location] = (),
 ) -> None:
-    common = [f"platform={manifest.platform}", f"kernel_frequency={manifest.clock_mhz}"]
+    platform = f"platform={manifest.platform}"
     texts = {
         **source.files,
-        COMPILE_CONFIG: _lines(common),
-        LINK_CONFIG: _lines([*common, "", "[connectivity]", *_connectivity(source, sites)]),
+        COMPILE_CONFIG: _lines([platform]),
+        LINK_CONFIG: _lines([platform, "", "[connectivity]", *_connectivity(source, sites)]),
     }
     files = {name: text.encode() for name, text in texts.items()} | dict(bench)
     with writing_folder(

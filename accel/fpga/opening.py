@@ -72,7 +72,7 @@ def engine_error(engine: GradientEngine, sums: Sums, rows: Rows, parameters: Flo
     """The gradient's relative L2 error or, where there is a loss, its error if that is larger."""
     loss, gradient = decode(sums, engine.problem)
     true_loss, true_gradient = reference.loss_and_gradient(rows, parameters, engine.problem.link)
-    errors = [np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient)]
+    errors = [float(np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient))]
     if engine.gives_loss:
         errors.append(abs(loss - true_loss) / true_loss)
     return float(np.max(errors))

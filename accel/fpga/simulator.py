@@ -24,7 +24,11 @@ from gatewright.kernels.hls.design import KernelSource
 from gatewright.storage.errors import DeviceError
 from gatewright.storage.xclbin import Bank, Port, Unit, Xclbin
 
-C_TYPES = {"buffer": ctypes.c_void_p, "int32": ctypes.c_int32, "float32": ctypes.c_float}
+C_TYPES: dict[str, Any] = {
+    "buffer": ctypes.c_void_p,
+    "int32": ctypes.c_int32,
+    "float32": ctypes.c_float,
+}
 UNWRITTEN_BYTE = 0xFF  # as floats, not a number
 
 

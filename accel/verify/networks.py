@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from gatewright.accel.devices import Device
 from gatewright.accel.network.check import TOLERANCE
@@ -79,6 +81,7 @@ def _measure(
     builder = NetworkBuilder(INPUT, shape)
     network = builder.finish(recipe(builder))
     random = np.random.default_rng(0)
+    given: npt.NDArray[Any]
     if scaling is None:
         given = random.standard_t(3, (IMAGES, *shape)).astype(np.float32)
         expected = run_network(network, given)

@@ -55,6 +55,7 @@ class CardPreset:
     sites: tuple[Site, ...]
     """Roomiest first."""
     clock_mhz: int = 300
+    """The platform's default, which the design leaves alone."""
 
     def sites_for(self, needed: Resources) -> tuple[Site, ...]:
         return tuple(site for site in self.sites if site.shortage(needed) is None)

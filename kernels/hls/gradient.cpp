@@ -53,7 +53,8 @@ static void read_tile(const Word *rows, int tile, int vectors, int holds_bytes,
                       Stream<Vector> to_accumulate[LANES]) {
     constexpr int BYTE_WORDS_PER_GROUP = LANES / BYTE_ROWS_PER_WORD;
     static_assert(TARGET_WORDS % LANES == 0, "the first word of values must fall on lane 0");
-    const int words = TARGET_WORDS + vectors * GROUPS * (holds_bytes ? BYTE_WORDS_PER_GROUP : LANES);
+    const int words_per_group = holds_bytes ? BYTE_WORDS_PER_GROUP : LANES;
+    const int words = TARGET_WORDS + vectors * GROUPS * words_per_group;
     const int64_t first = int64_t(tile) * words;
     for (int i = 0; i < words; i++) {
 #pragma HLS pipeline II=1

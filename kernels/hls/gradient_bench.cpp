@@ -27,7 +27,8 @@ template <typename T>
 static std::vector<T> read_items(const std::string &path, std::size_t count) {
     std::vector<T> items(count);
     std::ifstream file(path, std::ios::binary);
-    if (!file.read(reinterpret_cast<char *>(items.data()), count * sizeof(T)) || file.get() != EOF) {
+    file.read(reinterpret_cast<char *>(items.data()), count * sizeof(T));
+    if (!file || file.get() != EOF) {
         give_up(path);
     }
     return items;

@@ -23,7 +23,7 @@ def hard_case(
     labels = random.integers(0, max(2, outputs), rows, np.int32)
     weights = random.uniform(0, 2, rows).astype(np.float32) if weighted else None
     parameters = random.normal(size=(outputs, features + 1))
-    parameters[:, :-1] *= 2 / np.sqrt(features * max(1, np.mean(np.square(drawn))))
+    parameters[:, :-1] *= 2 / np.sqrt(features * max(1.0, float(np.mean(np.square(drawn)))))
     bound = 2.0 * max(rows, float(np.abs(drawn).sum(axis=0).max()))
     problem = Problem(features, outputs, link, row_type, bound, weighted)
     return problem, Rows(drawn.astype(row_type), labels, weights), parameters

@@ -10,6 +10,7 @@ from gatewright.accel.network.engine import open_network
 from gatewright.accel.worker import binding
 from gatewright.accel.worker.binding import bind, card_count
 from gatewright.accel.worker.request import DeviceRequest, Seat
+from gatewright.accel.worker.service import Service
 from gatewright.kernels.network.builder import NetworkBuilder
 from gatewright.storage.errors import DeviceError, InputError
 from support.fpga import require_compiler
@@ -128,6 +129,13 @@ def test_a_bound_worker_serves_only_its_device_and_its_bitstream(bitstream, tmp_
     assert bound.mismatch(request) is None
     other = dataclasses.replace(request, bitstream=inaccel_xclbin(tmp_path / "other.xclbin"))
     assert "not the bitstream asked for" in bound.mismatch(other)
+
+
+def test_an_idle_worker_takes_up_a_rebuilt_bitstream(tmp_path):
+    service = Service(None, None)
+    for units in (3, 2):
+        request = DeviceRequest("fpga-sim", own_xclbin(tmp_path / "a.xclbin", units))
+        assert len(service._device_for(request, Seat()).device.bitstream.units) == units
 
 
 def test_a_card_refuses_float_networks():

@@ -91,6 +91,7 @@ def test_the_bench_notices_a_wrong_answer(design, tmp_path):
     assert (result.returncode, result.stdout[:4]) == (1, "FAIL")
 
 
+@pytest.mark.slow
 def test_the_sanitizers_would_notice(design, tmp_path):
     source = (design / "gradient.cpp").read_text()
     (design / "faulty.cpp").write_text(source.replace("rows[first + i]", "rows[first + i + 1]"))

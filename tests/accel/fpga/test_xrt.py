@@ -66,6 +66,7 @@ def test_the_known_answer_rejects_a_device_that_computes_nothing(sessions, desig
     assert "computes wrongly" in sessions[design]["proof"]
 
 
+@pytest.mark.slow
 def test_verify_fails_every_unit_of_it(noop, tmp_path):
     bitstream = own_xclbin(tmp_path / "a.xclbin", 3, features=31, classes=4)
     result = gatewright("verify", "--bitstream", bitstream, "--json", environment=noop)

@@ -72,9 +72,8 @@ def recorded_calls(tmp_path, monkeypatch):
 def test_each_unit_is_tied_to_a_bank_and_its_die(tmp_path, card, places):
     fpga("generate", "--out", tmp_path / "d", "--card", card, *SMALL)
     lines = (tmp_path / "d" / "link.cfg").read_text().splitlines()
-    assert lines[:5] == [
+    assert lines[:4] == [
         f"platform={CARDS[card].platform}",
-        f"kernel_frequency={250 if card == 'aws-f1' else 300}",
         "",
         "[connectivity]",
         f"nk={KERNEL}:{len(places)}",
@@ -83,7 +82,7 @@ def test_each_unit_is_tied_to_a_bank_and_its_die(tmp_path, card, places):
     for number, (bank, die) in enumerate(places, 1):
         expected += [f"sp={KERNEL}_{number}.{to}:{bank}" for to in ("rows", "coefficients", "sums")]
         expected.append(f"slr={KERNEL}_{number}:{die}")
-    assert lines[5:] == expected
+    assert lines[4:] == expected
 
 
 def test_a_dataset_sets_the_size_and_every_figure_is_called_an_estimate(dataset, tmp_path):
@@ -138,6 +137,7 @@ def test_build_says_that_vitis_is_missing(design, monkeypatch):
         fpga("build", design)
 
 
+@pytest.mark.slow
 def test_build_compiles_links_and_keeps_its_result(design, recorded_calls):
     bitstream = Path(fpga("build", design).strip())
     assert bitstream == design / f"{KERNEL}.hw.xclbin"
