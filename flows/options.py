@@ -32,6 +32,9 @@ class Compute(BaseModel):
     scheduler: str | None = Field(
         None, description="Use the workers of this Dask scheduler, such as tls://head:8786."
     )
+    tls: str | None = Field(
+        None, description="Folder of the cluster's certificates. Default: $GATEWRIGHT_TLS."
+    )
     bitstream: str | None = Field(None, description="The .xclbin file for --device fpga.")
     device_memory: ByteSize | None = Field(
         None,

@@ -46,7 +46,10 @@ class _Job:
 
 
 class Service:
-    def __init__(self, pinned: tuple[DeviceRequest, Seat] | None) -> None:
+    def __init__(
+        self, pinned: tuple[DeviceRequest, Seat] | None, process_limit: int | None
+    ) -> None:
+        self._process_limit = process_limit
         self.jobs: dict[str, _Job] = {}
         self._pinned = pinned
         self._bound: BoundDevice | None = None
@@ -56,7 +59,11 @@ class Service:
     async def handle(self, action: Action, job: str, payload: bytes) -> bytes:
         """Answer with a pickled value, or a pickled `GatewrightError`."""
         try:
-            answer = await getattr(self, f"_{action}")(job, *pickle.loads(payload))
+            if action == "open":  # Unpickling a task imports its module, which can be slow.
+                arguments = await asyncio.to_thread(pickle.loads, payload)
+            else:
+                arguments = pickle.loads(payload)
+            answer = await getattr(self, f"_{action}")(job, *arguments)
         except GatewrightError as error:
             answer = error
         except MemoryError:
@@ -117,12 +124,21 @@ class Service:
     def _device_for(self, request: DeviceRequest, seat: Seat) -> BoundDevice:
         wanted = self._pinned or (DeviceRequest(request.device, request.bitstream), seat)
         in_use = any(job.task is not None for job in list(self.jobs.values()))
-        if self._bound is None or (wanted != self._bound_for and not in_use):
+        # The same request means another device once its bitstream has been rebuilt.
+        is_stale = self._bound and not self._pinned and self._bound.mismatch(request)
+        if self._bound is None or ((wanted != self._bound_for or is_stale) and not in_use):
             self._bound = None
-            self._bound, self._bound_for = bind(*wanted), wanted
+            self._bound, self._bound_for = self._within_limits(bind(*wanted), wanted[0]), wanted
         if reason := self._bound.mismatch(request):
             raise OtherDeviceError(reason)
         return self._bound
+
+    def _within_limits(self, bound: BoundDevice, request: DeviceRequest) -> BoundDevice:
+        # Only a GPU's buffers lie outside the process, whose size a stock worker's nanny limits.
+        if self._process_limit and bound.device.kind != "gpu":
+            bound.memory_bytes = min(bound.memory_bytes, self._process_limit // 2)
+        bound.memory_bytes = min(bound.memory_bytes, request.memory_bytes or bound.memory_bytes)
+        return bound
 
     async def _on_device_thread(self, work: Callable[..., Any], *arguments: Any) -> Any:
         loop = asyncio.get_running_loop()
@@ -139,7 +155,7 @@ def _release(job: _Job) -> None:
 def service_of(worker: Worker, pinned: tuple[DeviceRequest, Seat] | None = None) -> Service:
     """The worker's service, installed on first use. `pinned` fixes its device for good."""
     if HANDLER not in worker.extensions:
-        service = worker.extensions[HANDLER] = Service(pinned)
+        service = worker.extensions[HANDLER] = Service(pinned, worker.memory_manager.memory_limit)
         worker.handlers[HANDLER] = service.handle
         worker.periodic_callbacks[HANDLER] = PeriodicCallback(service.drop_expired, 1000)
         worker.periodic_callbacks[HANDLER].start()

@@ -22,6 +22,10 @@ COMMANDS = {
     "inspect": ("inspect", "Describe a dataset, a run or a model."),
     "verify": ("verify", "Check every kernel of a device against its reference."),
     "fpga": ("fpga", "Generate, test, build and inspect FPGA designs."),
+    "serve": ("serve", "Offer the commands as forms in Prefect's UI."),
+    "scheduler": ("cluster", "Run the Dask scheduler of a cluster."),
+    "worker": ("cluster", "Run a Dask worker for each device of this node."),
+    "certificates": ("cluster", "Make the TLS certificates of a cluster."),
 }
 INTERRUPTED = 130
 

@@ -46,7 +46,7 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     text = field.description or ""
     if field.default not in (None, False, ()):
         shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
-        text += f" Default: {shown}."
+        text += f" Default: '{shown}'" if shown == "." else f" Default: {shown}."
     kind = _without_none(field.annotation)
     if kind is bool:
         return click.option(f"--{flag}/--no-{flag}", name, default=None, help=text)

@@ -15,6 +15,7 @@ import dask.config
 from distributed import Client, LocalCluster
 
 from gatewright.accel.worker.request import DeviceRequest
+from gatewright.flows.cluster.tls import scheduler_endpoint
 from gatewright.flows.options import Compute
 from gatewright.storage.errors import InputError, RunError
 
@@ -66,22 +67,33 @@ def open_cluster(compute: Compute, client: Client | None = None) -> Iterator[Clu
         yield Cluster(client, request)
         return
     with ExitStack() as stack:
-        stack.enter_context(_quiet_dask())
+        stack.enter_context(quiet_dask())
         if compute.scheduler is not None:
-            yield Cluster(stack.enter_context(_joining(compute.scheduler)), request)
+            yield Cluster(stack.enter_context(_joining(compute.scheduler, compute.tls)), request)
+        elif compute.tls is not None:
+            raise InputError("--tls goes with --scheduler. Local workers listen on loopback only.")
         else:
             yield _start_local(stack, request, compute.workers)
 
 
+def unreachable(address: str, error: BaseException) -> InputError:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2] or "no answer"
+    return InputError(
+        f"Cannot reach a Dask scheduler at {address} ({cause}). Check the address and the "
+        "certificates, and that `gatewright scheduler` runs there."
+    )
+
+
 @contextmanager
-def _joining(address: str) -> Iterator[Client]:
+def _joining(scheduler: str, tls: str | None) -> Iterator[Client]:
+    address, security = scheduler_endpoint(scheduler, tls)
+    timeout = silence_timeout() / 2
     try:
-        client = Client(address, timeout=silence_timeout() / 2, set_as_default=False)
+        client = Client(address, security=security, timeout=timeout, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"Cannot reach a Dask scheduler at {address}: {error.__cause__ or error}. "
-            "Check the address, and that `gatewright scheduler` runs there."
-        ) from error
+        raise unreachable(address, error) from error
     try:
         yield client
     finally:
@@ -147,7 +159,7 @@ def _stop(workers: list[LocalWorker]) -> None:
 
 
 @contextmanager
-def _quiet_dask() -> Iterator[None]:
+def quiet_dask() -> Iterator[None]:
     """Dask logs a traceback for each broken connection; the pool says it in one line."""
     loggers = [logging.getLogger(name) for name in ("distributed", "tornado")]
     levels = [logger.level for logger in loggers]

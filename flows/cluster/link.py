@@ -10,7 +10,6 @@ from distributed import Client
 
 from gatewright.accel.worker.request import DeviceSummary
 from gatewright.accel.worker.service import HANDLER, Action
-from gatewright.flows.version import VERSION
 from gatewright.storage.errors import GatewrightError, InputError, RunError
 
 PINGS_PER_TIMEOUT = 10
@@ -23,16 +22,19 @@ class WorkerLostError(RunError):
 
 def _installer() -> bytes:
     # Nested, so that it is pickled by value and also runs where Gatewright is missing or older.
-    def install(expected: str, dask_worker: Any) -> str:
+    async def install(expected: str | None, dask_worker: Any) -> str:
+        from asyncio import to_thread  # Imports are slow, and the worker must answer pings.
         from importlib import import_module
 
-        try:
-            found = str(import_module("gatewright.flows.version").VERSION)
-        except ImportError:
-            return "no Gatewright"
-        if found == expected:
-            import_module("gatewright.accel.worker.service").service_of(dask_worker)
-        return found
+        if expected is not None:
+            try:
+                found = await to_thread(lambda: import_module("gatewright.flows.version").build())
+            except ImportError:
+                return "no Gatewright"
+            if found != expected:
+                return f"version {found}"
+        (await to_thread(import_module, "gatewright.accel.worker.service")).service_of(dask_worker)
+        return ""
 
     return bytes(cloudpickle.dumps(install))
 
@@ -58,15 +60,15 @@ class Link:
     def __str__(self) -> str:
         return f"Worker {self.name} ({self.address})"
 
-    async def connect(self, deadline: float) -> None:
+    async def connect(self, build: str | None, deadline: float) -> None:
         """Install the handler, and talk to the worker directly if the network allows."""
-        arguments = pickle.dumps((VERSION,))
+        arguments = pickle.dumps((build,))
         reply = await self._guarded(self._run(function=_installer(), args=arguments), deadline)
         if reply["status"] != "OK":
             raise WorkerLostError(f"Gatewright cannot start there: {reply.get('exception_text')}")
-        if reply["result"] != VERSION:
+        if reply["result"]:
             raise InputError(
-                f"it runs {reply['result']}, but this is version {VERSION}. "
+                f"it runs {reply['result']}, but this is version {build}. "
                 "Install the same version on every node."
             )
         self._is_installed = True

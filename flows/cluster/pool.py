@@ -17,6 +17,7 @@ from gatewright.accel.worker.service import JobExpiredError, OtherDeviceError
 from gatewright.flows.cluster.connection import Cluster, silence_timeout
 from gatewright.flows.cluster.link import PINGS_PER_TIMEOUT, Link, WorkerLostError
 from gatewright.flows.monitor import Monitor
+from gatewright.flows.version import build
 from gatewright.storage.errors import GatewrightError, InputError, RunError
 
 # A device that is alive but gives no result for this many timeouts has hung.
@@ -44,6 +45,7 @@ class Pool:
         self._task = (task_class, arguments)
         self._job = uuid.uuid4().hex
         self._links: dict[str, Link] = {}
+        self._seats: dict[str, Seat] = {}
         self._ready: list[Link] = []
         self._opening: set[Link] = set()
         self._failures: list[GatewrightError] = []
@@ -244,20 +246,23 @@ class Pool:
         return {address: str(worker["name"]) for address, worker in workers.items()}
 
     def _adopt(self, names: dict[str, str]) -> None:
-        local_count = len(self._cluster.local_workers)
         for address, name in sorted(names.items()):
-            if address in self._links:
-                continue
-            if local_count:
-                seat = Seat(int(name.rpartition("-")[2]), local_count)
-            else:
-                host = get_address_host(address)
-                neighbours = sorted(other for other in names if get_address_host(other) == host)
-                seat = Seat(neighbours.index(address), len(neighbours))
-            link = Link(self._cluster.client, address, name, self._job, self.timeout)
-            self._opening.add(link)
-            self._links[address] = link
-            self._spawn(self._serve(link, seat))
+            if address not in self._links:
+                seat = self._seats[address] = self._seat(address, names)
+                link = Link(self._cluster.client, address, name, self._job, self.timeout)
+                self._opening.add(link)
+                self._links[address] = link
+                self._spawn(self._serve(link, seat))
+
+    def _seat(self, address: str, names: dict[str, str]) -> Seat:
+        """A restarted worker takes the seat, and so the device, that its predecessor left."""
+        if self._cluster.is_local:
+            return Seat(int(names[address].rpartition("-")[2]), len(self._cluster.local_workers))
+        host = get_address_host(address)
+        neighbours = [other for other in names if get_address_host(other) == host]
+        taken = {self._seats[other].number for other in neighbours if other in self._seats}
+        free = next(number for number in itertools.count() if number not in taken)
+        return self._seats.get(address) or Seat(free, max(free + 1, len(neighbours)))
 
     async def _serve(self, link: Link, seat: Seat) -> None:
         pings = asyncio.ensure_future(link.keep_alive())
@@ -271,7 +276,7 @@ class Pool:
         lease = 1.5 * self.timeout
         request = self._cluster.request
         try:
-            await link.connect(self.deadline)
+            await link.connect(None if self._cluster.is_local else build(), self.deadline)
             link.device = await link.request(
                 "open", lease, request, seat, *self._task, deadline=self.deadline
             )

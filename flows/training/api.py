@@ -42,6 +42,7 @@ def train(
     device: str = "auto",
     workers: int | None = None,
     scheduler: str | None = None,
+    tls: Path | None = None,
     client: Client | None = None,
     bitstream: Path | None = None,
     device_memory: int | str | None = None,

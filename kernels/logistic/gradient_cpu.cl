@@ -16,6 +16,9 @@
 #define VECTORS (PADDED_FEATURES / LANES)
 #define TILE_VECTORS (TILE_ROWS / LANES)
 #define INLINE static inline __attribute__((always_inline))
+// A loop over values held in registers. PoCL unrolls before it inlines, when `count` is not yet
+// known to be a constant, so the bound is `most` and the surplus turns are dropped later.
+#define FOR_EACH_OF(i, count, most) _Pragma("unroll") for (int i = 0; i < most; i++) if (i < count)
 
 #if BYTE_ROWS
 typedef uchar16 Stored;
@@ -76,13 +79,11 @@ INLINE void group_logits(__global const Stored *tile, int rows, __global const f
 #pragma unroll
                 for (int r = 0; r < ROW_GROUP; r++) {
                     const float16 x = convert_float16(group[r * VECTORS + v]);
-#pragma unroll
-                    for (int k = 0; k < outputs; k++)
+                    FOR_EACH_OF(k, outputs, CLASS_GROUP)
                         sum[k][r] += x * coefficients[k * VECTORS + v];
                 }
             }
-#pragma unroll
-            for (int k = 0; k < outputs; k++)
+            FOR_EACH_OF(k, outputs, CLASS_GROUP)
 #pragma unroll
                 for (int r = 0; r < ROW_GROUP; r++)
                     products[k][row + r] = sum[k][r];
@@ -144,18 +145,14 @@ INLINE void group_gradient(__global const Stored *strip, int rows, const int wid
     for (size_t row = 0; row < rows; row++) {
         if (row % PREFETCH_PERIOD == 0)
             prefetch_some(ahead);
-#pragma unroll
-        for (int k = 0; k < outputs; k++) {
+        FOR_EACH_OF(k, outputs, CLASS_GROUP) {
             const float residual = residuals[k * TILE_ROWS + row];
-#pragma unroll
-            for (int v = 0; v < width; v++)
+            FOR_EACH_OF(v, width, STRIP)
                 sum[k][v] += residual * convert_float16(strip[row * VECTORS + v]);
         }
     }
-#pragma unroll
-    for (int k = 0; k < outputs; k++)
-#pragma unroll
-        for (int v = 0; v < width; v++)
+    FOR_EACH_OF(k, outputs, CLASS_GROUP)
+        FOR_EACH_OF(v, width, STRIP)
             gradient[k * VECTORS + v] += sum[k][v];
 }
 

@@ -1,0 +1,71 @@
+"""Synthetic data in the shape of handwritten letters, and timing of whole iterations on it."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.flows.cluster.connection import Cluster
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.training import reducer
+from gatewright.flows.training.fit import fit
+from gatewright.flows.training.plan import FitPlan
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.writer import write_batches
+
+ROWS, FEATURES, CLASSES = 124_800, 784, 26
+BATCH_ROWS = 7800
+
+
+def batches(rows: int, classes: int) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+    """Uniform features, with labels drawn from a softmax model of them."""
+    random = np.random.default_rng(0)
+    truth = random.normal(size=(FEATURES, classes)).astype(np.float32) * 0.3
+    for start in range(0, rows, BATCH_ROWS):
+        values = random.random((min(BATCH_ROWS, rows - start), FEATURES), np.float32) - 0.5
+        yield values, (values @ truth + random.gumbel(size=(len(values), classes))).argmax(axis=1)
+
+
+def letters(folder: Path, rows: int = ROWS, shard_rows: int | None = None) -> Dataset:
+    return write_batches(batches(rows, CLASSES), folder / f"letters-{rows}", shard_rows=shard_rows)
+
+
+class Timing(NamedTuple):
+    """Milliseconds. `kernel` is the slowest worker's, measured within the same iterations."""
+
+    iteration: float
+    kernel: float
+    overhead: float
+    mean_overhead: float
+    """Includes the iterations that rebuild the preconditioner."""
+
+
+def time_iterations(cluster: Cluster, dataset: Dataset, solver: str, iterations: int) -> Timing:
+    """Medians over whole iterations: send, compute, receive, add, step, report."""
+    kernels: list[float] = []
+    marks: list[tuple[float, float]] = []
+    record = reducer._record
+
+    def spy(worker: Any, partial: Any) -> None:
+        kernels.append(partial.resident_seconds + partial.streamed_seconds)
+        record(worker, partial)
+
+    class Stopwatch(Monitor):
+        def progress(self, done: int, total: int | None, note: str = "") -> None:
+            if kernels:
+                marks.append((time.perf_counter(), max(kernels)))
+                kernels.clear()
+
+    settings = TrainSettings(solver=solver, tol=0, iterations=iterations)
+    with mock.patch.object(reducer, "_record", spy):
+        fit(cluster, FitPlan.of(dataset, settings), Stopwatch())
+    ends, kernel = np.transpose(marks) * 1e3
+    whole, kernel = np.diff(ends), kernel[1:]
+    median = statistics.median
+    return Timing(median(whole), median(kernel), median(whole - kernel), np.mean(whole - kernel))

@@ -1,0 +1,178 @@
+"""How training scales over workers. Meant for a Linux machine with 16 cores.
+
+    python benchmarks/scaling.py [speed-up] [coordination] [dask-ml]
+
+speed-up      8 single-core workers on 1,248,000 rows, beside 8 processes that never communicate
+coordination  the cost of an iteration whose kernels do next to nothing, for 1 to 32 workers
+dask-ml       time to one objective on a binary problem, on one cluster
+
+Exits 1 if a target is missed.
+"""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from letters import CLASSES, FEATURES, ROWS, batches, letters, time_iterations
+
+from gatewright.accel.worker.binding import bind
+from gatewright.accel.worker.gradient_task import GradientTask
+from gatewright.accel.worker.request import DeviceRequest, Seat
+from gatewright.flows import LogisticRegression
+from gatewright.flows.cluster.connection import open_cluster
+from gatewright.flows.options import Compute
+from gatewright.flows.training.plan import FitPlan
+from gatewright.flows.training.settings import TrainSettings
+from gatewright.storage.tables.dataset import Dataset
+
+WORKERS = 8
+SHARE_OF_INDEPENDENT, TIMES_DASK_ML = 0.8, 10
+# A seat among this many gets one core, on any machine.
+ONE_CORE = Seat(0, 1 << 16)
+BINARY_ROWS = 2 * ROWS
+OBJECTIVE_GAP = 1e-5
+
+
+def independent_share(
+    location: str, shards: list[int], passes: int, start: Any, times: Any
+) -> None:
+    plan = FitPlan.of(Dataset.open(location), TrainSettings())
+    device = bind(DeviceRequest("cpu"), ONE_CORE)
+    device.memory_bytes = sys.maxsize
+    objective, fingerprint = plan.objective, plan.dataset.fingerprint
+    task = GradientTask(
+        device, location, fingerprint, objective.problem, objective.preparation(), None
+    )
+    task.hold(shards, frozenset())
+    parameters = np.random.default_rng(0).normal(size=objective.problem.shape) * 0.03
+    start.wait()
+    times.put(statistics.median(task.sums(parameters).resident_seconds for _ in range(passes)))
+
+
+def independent_milliseconds(dataset: Dataset, count: int, passes: int) -> float:
+    """The slowest of `count` processes that each pass over their own share, again and again."""
+    spawning = multiprocessing.get_context("spawn")
+    start, times = spawning.Barrier(count), spawning.Queue()
+    for shards in np.array_split(range(dataset.shard_count), count):
+        arguments = (str(dataset.location), shards.tolist(), passes, start, times)
+        spawning.Process(target=independent_share, args=arguments, daemon=True).start()
+    return 1e3 * max(times.get(timeout=600) for _ in range(count))
+
+
+def through_dask_milliseconds(dataset: Dataset, count: int, iterations: int) -> float:
+    # Local workers divide the cores that they believe the machine has.
+    one_core_each = {"POCL_MAX_PTHREAD_COUNT": "1", "POCL_CPU_MAX_CU_COUNT": "1"}
+    os.environ.update(one_core_each)
+    with open_cluster(Compute(device="cpu", workers=count)) as cluster:
+        cluster.client.wait_for_workers(count)
+        cluster.client.run(believe_in_cores, count)
+        timing = time_iterations(cluster, dataset, "momentum", iterations)
+    for name in one_core_each:
+        del os.environ[name]
+    return timing.iteration
+
+
+def believe_in_cores(count: int) -> None:
+    from gatewright.accel.worker import binding
+
+    binding.CPU_COUNT = count
+
+
+def speed_up(folder: Path) -> bool:
+    dataset = letters(folder, 10 * ROWS)
+    print(f"{10 * ROWS:,} x {FEATURES}, {CLASSES} classes, {dataset.shard_count} shards")
+    gains = {}
+    for name, milliseconds in (
+        ("independent processes", independent_milliseconds),
+        ("workers through Dask", through_dask_milliseconds),
+    ):
+        one, many = milliseconds(dataset, 1, 5), milliseconds(dataset, WORKERS, 30)
+        gains[name] = one / many
+        print(f"{name:<22} 1: {one:.0f} ms  {WORKERS}: {many:.0f} ms  speed-up {one / many:.2f}")
+    share = gains["workers through Dask"] / gains["independent processes"]
+    print(f"{share:.0%} of the independent speed-up (target {SHARE_OF_INDEPENDENT:.0%})")
+    return share >= SHARE_OF_INDEPENDENT
+
+
+def coordination(folder: Path) -> bool:
+    dataset = letters(folder, 32 * 16, shard_rows=16)
+    counts, costs = [1, 2, 4, 8, 16, 32], []
+    for count in counts:
+        with open_cluster(Compute(device="cpu", workers=count)) as cluster:
+            costs.append(time_iterations(cluster, dataset, "bgd", 100).overhead)
+        print(f"{count:>2} workers: {costs[-1]:5.2f} ms an iteration beyond the kernel")
+    each, fixed = np.polyfit(counts, costs, 1)
+    print(f"about {fixed:.2f} ms + {each:.2f} ms a worker; so T ms of kernel is soonest done by")
+    print(
+        "  "
+        + ", ".join(f"{np.sqrt(t / each):.0f} workers at T = {t:,}" for t in (10, 1000, 100_000))
+    )
+    return True
+
+
+def against_dask_ml(folder: Path) -> bool:
+    import dask.array as da
+    import dask_ml
+    from dask_ml import linear_model
+
+    X, y = map(np.concatenate, zip(*batches(BINARY_ROWS, 2), strict=True))
+    exact = X.astype(float)
+
+    def objective(estimator: Any) -> float:
+        coef = np.ravel(estimator.coef_).astype(float)
+        against = (1 - 2 * y) * (exact @ coef + estimator.intercept_)
+        return float(np.logaddexp(0, against).mean() + coef @ coef / (2 * len(y)))
+
+    with (
+        open_cluster(Compute(device="cpu", workers=WORKERS)) as cluster,
+        cluster.client.as_current(),
+    ):
+        client = cluster.client
+        client.wait_for_workers(WORKERS)
+        chunk = -(-len(y) // WORKERS)
+        spread = client.persist([da.from_array(X, (chunk, -1)), da.from_array(y, chunk)])
+        goal = objective(LogisticRegression(client=client, tol=1e-6).fit(X, y)) + OBJECTIVE_GAP
+
+        def time_to_goal(name: str, estimator: Any, data: Any, caps: list[int]) -> float:
+            for cap in caps:
+                started = time.perf_counter()
+                estimator.set_params(max_iter=cap).fit(*data)
+                seconds, value = time.perf_counter() - started, objective(estimator)
+                if value <= goal:
+                    break
+            reached = "" if value <= goal else f"; still {value - goal:.0e} short"
+            print(f"{name:<18} {cap:>3} iterations {seconds:7.2f} s{reached}")
+            return seconds if value <= goal else np.inf
+
+        print(f"{BINARY_ROWS:,} x {FEATURES}, binary, to {goal:.6f}; dask-ml {dask_ml.__version__}")
+        ours = time_to_goal(
+            "Gatewright", LogisticRegression(client=client), (X, y), [4, 6, 8, 12, 30]
+        )
+        with client.as_current(), warnings.catch_warnings(action="ignore"):
+            peers = {
+                solver: time_to_goal(
+                    f"dask-ml {solver}",
+                    linear_model.LogisticRegression(solver=solver, tol=1e-12),
+                    spread,
+                    caps,
+                )
+                for solver, caps in (("lbfgs", [6, 8, 12, 30]), ("admm", [5]))
+            }
+    ratio = min(peers.values()) / ours
+    print(f"{ratio:.1f}x dask-ml's fastest solver (target {TIMES_DASK_ML}x)")
+    return ratio >= TIMES_DASK_ML
+
+
+PARTS = {"speed-up": speed_up, "coordination": coordination, "dask-ml": against_dask_ml}
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        met = [PARTS[name](Path(scratch)) for name in sys.argv[1:] or PARTS]
+    sys.exit(not all(met))

@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from sklearn import datasets
+
+from gatewright.flows.cli import COMMANDS, main
+from support.cluster import gatewright
+
+NO_OPENCL = """
+import importlib.metadata, os
+os.environ["OCL_ICD_VENDORS"] = os.path.dirname(__file__)
+os.environ.pop("OCL_ICD_FILENAMES", None)
+importlib.metadata.files = lambda name: []
+"""
+WRONG_OPENCL = """
+from gatewright.kernels.logistic.plan import KernelPlan
+text = KernelPlan.program_text
+KernelPlan.program_text = lambda *given: {prefix!r} + text(*given)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    datasets.load_iris(as_frame=True).frame.to_csv(tmp_path / "iris.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def here(monkeypatch, capsys):
+    """Run a command in this process, which is quicker; returns its exit code and outputs."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["gatewright", *map(str, arguments)])
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def with_startup_code(folder, code):
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": ":".join([str(folder / "site"), *sys.path])}
+
+
+def test_shard_train_inspect_predict_export(folder, here):
+    code, output, _ = here("shard", "iris.csv", "iris.zarr", "--label", "target", "--json")
+    assert (code, json.loads(output)["class_counts"]) == (0, [50, 50, 50])
+    assert "sepal length (cm)  5.84333" in here("inspect", "iris.zarr")[1]
+
+    trained = gatewright("train", "iris.zarr", "--out", "run", "--test", "iris.csv", "--json")
+    summary = json.loads(trained.stdout)
+    assert summary["converged"]
+    assert summary["rows"] == 150
+    assert summary["train_accuracy"] == summary["test_accuracy"] == 146 / 150
+    assert summary.keys() >= {"iterations", "objective", "devices", "seconds"}
+    assert [line.split()[0] for line in trained.stderr.splitlines()] == [
+        "shard",
+        "fit",
+        "evaluate",
+        "report",
+    ]
+    run = json.loads(here("inspect", "run", "--json")[1])
+    assert run.items() >= {k: v for k, v in summary.items() if k != "out"}.items()
+    assert run["coef"][2][2] == pytest.approx(2.7235, abs=2e-3)
+    assert "Train accuracy  97.33% of 150 rows" in here("inspect", "run")[1]
+
+    code, output, _ = here("predict", "run", "iris.csv", "--out", "p.parquet")
+    assert (code, "Accuracy     97.33%" in output) == (0, True)
+    assert here("export", "run", "--to", "onnx", "--out", "iris.onnx")[0] == 0
+    assert (folder / "iris.onnx").stat().st_size > 0
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train iris.csv --out run", "--label"),
+        ("train nowhere.csv --out run", "nowhere.csv"),
+        ("train iris.csv --label target", "Missing option '--out'"),
+        ("train iris.csv --label target --out run --l2 -1", "--l2 -1.0: Input should be greater"),
+        ("train iris.csv --label target --out run --tol nan", "--tol nan"),
+        ("train iris.csv --label target --out run --solver adam", "'adam' is not one of"),
+        ("train iris.csv --label target --out run --momentum 0.5", "go with --solver bgd"),
+        ("train iris.csv --label target --out run --workers 0", "--workers 0"),
+        ("train iris.csv --label target --out run --device tpu", "no device 'tpu'"),
+        ("train iris.csv --label target --out iris.csv --overwrite", "not a Gatewright run"),
+        ("train iris.csv --label target --out run --test-labels x", "goes with --test"),
+        ("predict . iris.csv --out p.csv", "is not a run"),
+        ("inspect iris.csv", "iris.csv"),
+        ("trian", "No such command"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_line_and_writes_nothing(folder, here, command, cause):
+    code, output, error = here(*command.split())
+    assert (code, output) == (2, "")
+    assert cause in error
+    assert len(error.strip().splitlines()) == 1
+    assert [file.name for file in folder.iterdir()] == ["iris.csv"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(here, command):
+    code, output, _ = here(command, "--help")
+    assert code == 0
+    assert output.startswith(f"Usage: gatewright {command}")
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys; from gatewright.flows.cli import gatewright\n"
+        "gatewright.main(sys.argv[1:], standalone_mode=False)\n"
+        "heavy = {'numpy', 'prefect', 'distributed', 'pyopencl', 'zarr'} & sys.modules.keys()\n"
+        "sys.exit(', '.join(heavy) or 0)"
+    )
+    for arguments in (["--help"], ["train", "--help"]):
+        subprocess.run([sys.executable, "-c", script, *arguments], check=True)
+
+
+def test_devices_are_tested(here):
+    listed = json.loads(here("devices", "--json")[1])["devices"]
+    assert listed[0]["kind"] in ("cpu", "gpu")
+    assert listed[0]["works"] is True
+
+
+def test_a_script_needs_no_main_guard_and_may_have_its_own_flows_folder(folder):
+    (folder / "flows").mkdir()
+    (folder / "flows/__init__.py").write_text("raise RuntimeError('the wrong flows')")
+    (folder / "script.py").write_text(
+        "from gatewright.flows import train\n"
+        "print(train('iris.csv', label='target', workers=2).rows)\n"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], text=True) == "150\n"
+
+
+TRAIN = ("train", "iris.csv", "--label", "target", "--out", "run")
+
+
+def test_without_opencl_numpy_computes_and_says_so(folder):
+    environment = with_startup_code(folder, NO_OPENCL)
+    result = gatewright(*TRAIN, "--json", env=environment)
+    assert json.loads(result.stdout)["devices"] == ["reference (NumPy, float64)"]
+    assert 'pip install ".[cpu]"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("prefix", "cause"),
+    [
+        ("#undef log1p\n#define log1p(x) (x)\n", "computes wrongly"),
+        ("#error broken\n", "could not build"),
+    ],
+)
+def test_a_named_device_that_is_broken_fails_the_run(folder, prefix, cause):
+    environment = with_startup_code(folder, WRONG_OPENCL.format(prefix=prefix))
+    result = gatewright(*TRAIN, "--device", "cpu:0", env=environment)
+    message = result.stderr[result.stderr.index("Error: ") :]
+    assert result.returncode == 1
+    assert message.startswith("Error: cpu:0")
+    assert cause in message
+    assert len(message.splitlines()) <= 2
+    assert not (folder / "run").exists()

@@ -1,0 +1,115 @@
+import multiprocessing
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from distributed import Client
+from sklearn import base, datasets, linear_model
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
+
+from gatewright.flows import LogisticRegression
+from support.fitting import drawn
+
+# These two compare probabilities to 1e-7, which is float32's own rounding. They pass on the
+# float64 device below.
+BEYOND_FLOAT32 = dict.fromkeys(
+    [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")],
+    "kernels compute in float32",
+)
+
+
+def test_scikit_learns_own_checks():
+    results = estimator_checks.check_estimator(
+        LogisticRegression(), expected_failed_checks=BEYOND_FLOAT32
+    )
+    assert sum(result["status"] == "passed" for result in results) > 50
+
+
+@pytest.mark.parametrize("name", BEYOND_FLOAT32)
+def test_the_float32_exceptions_pass_in_float64(name):
+    estimator = LogisticRegression(device="reference", tol=1e-11)
+    getattr(estimator_checks, name)("LogisticRegression", estimator)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"C": 0.1},
+        {"C": np.inf},
+        {"class_weight": {0: 3, 1: 1, 2: 0.5}},
+        {"class_weight": "balanced"},
+        {"C": 0.05, "l1_ratio": 0.5},
+    ],
+    ids=str,
+)
+def test_the_same_parameters_give_scikit_learns_model(options):
+    X, y = drawn(300, 4, 3)
+    weights = np.random.default_rng(0).uniform(0.5, 2, 300)
+    peer = linear_model.LogisticRegression(solver="saga", tol=1e-10, max_iter=10**5, **options)
+    ours = LogisticRegression(tol=1e-7, **options).fit(X, y, weights)
+    assert ours.predict_proba(X) == pytest.approx(
+        peer.fit(X, y, weights).predict_proba(X), abs=1e-5
+    )
+    assert ours.coef_ == pytest.approx(peer.coef_, abs=1e-4)
+
+
+def test_numpy_pandas_and_dask_give_one_model_and_start_no_process():
+    X, y = drawn(3000, 3, 3)
+    names = np.array(["10", "b", "=c"])[y]
+    children = psutil.Process().children()
+    plain = LogisticRegression().fit(X, names)
+    frame = LogisticRegression().fit(pd.DataFrame(X, columns=["a", "b", "c"]), pd.Series(names))
+    lazy = LogisticRegression().fit(da.from_array(X, (700, 2)), da.from_array(names, 500))
+    assert psutil.Process().children() == children
+    assert np.array_equal(frame.coef_, plain.coef_)
+    assert np.array_equal(lazy.coef_, plain.coef_)
+    assert frame.feature_names_in_.tolist() == ["a", "b", "c"]
+    assert np.array_equal(lazy.predict(da.from_array(X, (700, 2))), plain.predict(X))
+    assert (plain.predict(X) == names).mean() > 0.6
+
+
+def test_in_a_pipeline_and_a_grid_search():
+    X, y = datasets.load_wine(return_X_y=True)
+    grid = {"logisticregression__C": [1e-4, 1.0]}
+    ours, peer = (
+        GridSearchCV(make_pipeline(StandardScaler(), estimator), grid, cv=3).fit(X, y)
+        for estimator in (LogisticRegression(), linear_model.LogisticRegression(tol=1e-8))
+    )
+    assert ours.cv_results_["mean_test_score"] == pytest.approx(peer.cv_results_["mean_test_score"])
+
+
+def test_a_warm_start_continues_and_the_cap_warns():
+    X, y = datasets.load_breast_cancer(return_X_y=True)
+    with pytest.warns(ConvergenceWarning, match="Raise max_iter"):
+        estimator = LogisticRegression(max_iter=2, warm_start=True).fit(X, y)
+    assert not estimator.converged_
+    assert estimator.set_params(max_iter=100).fit(X, y).n_iter_[0] > 2
+    assert estimator.fit(X, y).n_iter_[0] == 0
+
+
+def test_with_a_client_it_still_clones_and_pickles():
+    X, y = drawn(2000, 3, 2)
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, set_as_default=False, **local) as client:
+        estimator = base.clone(LogisticRegression(client=client))
+        assert estimator.client is client
+        restored = pickle.loads(pickle.dumps(estimator.fit(X, y)))
+    assert restored.client is None
+    assert np.array_equal(restored.coef_, LogisticRegression().fit(X, y).coef_)
+
+
+def fitted_coefficients():
+    return LogisticRegression().fit(*drawn(100, 3, 2)).coef_
+
+
+def test_a_fit_in_a_forked_process_does_not_hang():
+    expected = fitted_coefficients()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(fitted_coefficients).get(120), expected)

@@ -1,0 +1,299 @@
+"""Clusters of several nodes: TLS, object storage, and workers that are not fit to join."""
+
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import uuid
+
+import fsspec
+import numpy as np
+import psutil
+import pytest
+from distributed import Client
+
+from gatewright.flows import InputError, inspect, predict, shard, train
+from gatewright.flows.cluster.tls import is_loopback, security_from, write_certificates
+from gatewright.flows.training.placement import Pace, place, shard_counts
+from support.cluster import GATEWRIGHT, Nodes, Processes, free_port, gatewright, wait_until
+from support.fitting import drawn
+from support.prerequisites import require
+
+X, Y = drawn(6 * 512, 20, 3, strength=4)
+
+
+@pytest.fixture
+def processes(tmp_path):
+    started = Processes(tmp_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    started = Nodes(tmp_path_factory.mktemp("nodes"))
+    yield started
+    started.close()
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return train(X, Y, workers=1, progress=False).coef
+
+
+def listening_hosts(process):
+    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    sockets = [socket for member in family for socket in member.net_connections()]
+    return {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
+
+
+def test_a_cluster_under_tls(processes, tmp_path, expected, monkeypatch):
+    assert gatewright("certificates", tmp_path / "tls").returncode == 0
+    assert stat.S_IMODE((tmp_path / "tls/key.pem").stat().st_mode) == 0o600
+    port = free_port()
+    address = f"tls://127.0.0.1:{port}"
+    scheduler = processes.start(*GATEWRIGHT, "scheduler", "--port", port, "--tls", "tls")
+    worker = processes.start(*GATEWRIGHT, "worker", address, "--tls", "tls", "--device", "auto")
+    wait_until(lambda: "Worker at tls://" in worker.output())
+
+    result = train(X, Y, scheduler=address, tls=tmp_path / "tls", progress=False)
+    assert np.array_equal(result.coef, expected)
+    assert result.devices[0] in worker.output()
+    assert listening_hosts(scheduler) | listening_hosts(worker) == {"127.0.0.1"}
+
+    monkeypatch.setenv("GATEWRIGHT_TIMEOUT", "2")
+    write_certificates(tmp_path / "another", overwrite=False)
+    with pytest.raises(InputError, match="Cannot reach a Dask scheduler.*certificate"):
+        train(X, Y, scheduler=address, tls=tmp_path / "another")
+    with pytest.raises(InputError, match="needs certificates"):
+        train(X, Y, scheduler=address)
+    with pytest.raises(InputError, match="Cannot reach a Dask scheduler"):
+        train(X, Y, scheduler=f"tcp://127.0.0.1:{port}")
+
+    children = psutil.Process(worker.pid).children(recursive=True)
+    scheduler.send_signal(signal.SIGTERM)
+    assert scheduler.wait(30) == 0
+    assert worker.wait(60) == 1
+    assert worker.output().splitlines()[-1].endswith("has gone, so the workers stopped.")
+    assert "Traceback" not in worker.output() + scheduler.output()
+    assert psutil.wait_procs(children, 10)[1] in (
+        [],
+        [c for c in children if c.status() == "zombie"],
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("scheduler", "--host", "0.0.0.0"), ("worker", "tcp://127.0.0.1:9", "--host", "0.0.0.0")],
+)
+def test_listening_on_the_network_needs_tls_or_consent(command):
+    refused = gatewright(*command)
+    assert refused.returncode == 2
+    assert "--tls" in refused.stderr
+    assert "--insecure" in refused.stderr
+
+
+def test_what_counts_as_loopback_and_as_certificates(tmp_path):
+    assert all(map(is_loopback, ["localhost", "127.0.0.1", "127.8.8.8", "[::1]"]))
+    assert not any(map(is_loopback, ["0.0.0.0", "::"]))
+    with pytest.raises(InputError, match="gatewright certificates"):
+        security_from(str(tmp_path))
+
+
+def test_unfit_workers_are_named_before_work_starts(nodes, tmp_path):
+    nodes.start_stock_worker("--name", "odd-one")
+    (address,) = nodes.workers(1)
+
+    def hide_the_data(hidden):
+        from gatewright.storage.locations import Location
+
+        if hidden:
+            Location.really_exists, Location.exists = Location.exists, lambda _: False
+        else:
+            Location.exists = Location.really_exists
+
+    nodes.client.run(hide_the_data, True)
+    with pytest.raises(InputError, match=rf"Worker odd-one \({address}\): it cannot see the data"):
+        train(X, Y, out=tmp_path / "run", client=nodes.client)
+    assert not (tmp_path / "run").exists()
+    nodes.client.run(hide_the_data, False)
+
+    with pytest.raises(InputError, match=r"Worker odd-one .*There is no device 'gpu:9'"):
+        train(X, Y, client=nodes.client, device="gpu:9")
+
+    def pretend_to_be(version):
+        from gatewright.flows import version as module
+
+        module.build, module.real_build = (
+            lambda: version,
+            getattr(module, "real_build", module.build),
+        )
+
+    nodes.client.run(pretend_to_be, "0.0.1")
+    with pytest.raises(InputError, match=r"Worker odd-one .*runs version 0.0.1, but this is"):
+        train(X, Y, client=nodes.client)
+    nodes.client.retire_workers([address], close_workers=True)
+
+
+def test_the_scheduler_relays_when_workers_cannot_be_reached(nodes, expected, monkeypatch):
+    nodes.start_stock_worker()
+    nodes.workers(1)
+    with Client(nodes.address, set_as_default=False) as client:
+        connect = client.rpc.connect
+
+        async def only_to_the_scheduler(address, **options):
+            if address != nodes.address:
+                raise ConnectionRefusedError(address)
+            return await connect(address, **options)
+
+        monkeypatch.setattr(client.rpc, "connect", only_to_the_scheduler)
+        assert np.array_equal(train(X, Y, client=client, progress=False).coef, expected)
+
+
+def test_placement_follows_speed_and_memory():
+    fast, slow, small = Pace(1, 30, 100), Pace(10, 40, 100), Pace(1, 30, 3)
+    assert shard_counts({"fast": fast, "slow": slow}, 22) == {"fast": 20, "slow": 2}
+    assert shard_counts({"fast": fast, "slow": slow}, 5) == {"fast": 5, "slow": 0}
+    assert shard_counts({"fast": fast, "small": small}, 20) == {"fast": 17, "small": 3}
+    moved = place({"a": 1, "b": 3, "c": 2}, {"a": [0, 1, 2], "b": [3, 4]})
+    assert moved == {"a": [0], "b": [3, 4, 1], "c": [2, 5]}
+
+
+@pytest.fixture
+def bucket(processes, tmp_path, monkeypatch):
+    """A bucket on a real S3 server, and test keys for it in this process and its children."""
+    require(shutil.which("weed"), "SeaweedFS (`weed`) is not on the path")
+    keys = {"accessKey": "test-key", "secretKey": "test-secret"}
+    identity = {
+        "name": "test",
+        "credentials": [keys],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (tmp_path / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    (tmp_path / "volumes").mkdir()
+    ports = {
+        f"{part}.port{kind}": free_port()
+        for part in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    }
+    processes.start(
+        *("weed", "server", "-s3", "-s3.config=s3.json", "-dir=volumes", "-s3.port.iceberg=0"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
+        "-master.volumeSizeLimitMB=64",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    )
+    settings = {
+        "AWS_ACCESS_KEY_ID": keys["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+
+    def is_ready():
+        try:
+            store.makedirs("bucket", exist_ok=True)
+            store.pipe("bucket/ready", b"yes")
+        except Exception:  # noqa: BLE001 - a server that is starting fails in many ways
+            return False
+        return True
+
+    wait_until(is_ready)
+    return store
+
+
+def test_datasets_runs_and_predictions_on_s3(bucket, expected, monkeypatch):
+    shard((X, Y), "s3://bucket/data.zarr", progress=False)
+
+    def interrupt(self, done, total, note=""):
+        if note.startswith("iteration 3"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr("gatewright.flows.terminal.TerminalMonitor.progress", interrupt)
+        train("s3://bucket/data.zarr", out="s3://bucket/run", workers=2)
+    assert bucket.exists("bucket/run/unfinished/checkpoint.npz")
+    result = train("s3://bucket/data.zarr", out="s3://bucket/run", resume=True, progress=False)
+    assert np.array_equal(inspect("s3://bucket/run")["coef"], expected)
+    assert len(bucket.find("bucket/run")) == 4
+
+    scored = predict("s3://bucket/run", "s3://bucket/data.zarr", out="s3://bucket/p.csv")
+    assert scored.accuracy == result.train_accuracy
+    assert bucket.cat("bucket/p.csv").count(b"\n") == len(X) + 1
+
+    bucket.rm("bucket/data.zarr/X/c/4/0")
+    with pytest.raises(InputError, match="shard 4 is missing"):
+        train("s3://bucket/data.zarr")
+
+
+class Network:
+    """Hosts in network namespaces of their own, on a bridge in yet another."""
+
+    def __init__(self):
+        self._tag = f"gw{uuid.uuid4().hex[:6]}"
+        self._spaces = []
+        self._add_space("switch")
+        self.ip("switch", "link", "add", "bridge0", "up", "type", "bridge")
+
+    def add_host(self, name, address):
+        self._add_space(name)
+        peer = ("peer", "name", "eth0", "netns", f"{self._tag}-{name}")
+        self.ip("switch", "link", "add", name, "master", "bridge0", "up", "type", "veth", *peer)
+        self.ip(name, "address", "add", f"{address}/24", "dev", "eth0")
+        for device in ("lo", "eth0"):
+            self.ip(name, "link", "set", device, "up")
+        return ("ip", "netns", "exec", f"{self._tag}-{name}")
+
+    def ip(self, space, *arguments):
+        subprocess.run(["ip", "-n", f"{self._tag}-{space}", *arguments], check=True)
+
+    def _add_space(self, name):
+        subprocess.run(["ip", "netns", "add", f"{self._tag}-{name}"], check=True)
+        self._spaces.append(f"{self._tag}-{name}")
+
+    def close(self):
+        for space in self._spaces:
+            subprocess.run(["ip", "netns", "delete", space], check=True)
+
+
+@pytest.fixture
+def network():
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    require(shutil.which("ip"), "iproute2 is not installed")
+    made = Network()
+    yield made
+    made.close()
+
+
+@pytest.mark.slow
+def test_a_cut_link_between_hosts_under_tls(network, processes, tmp_path):
+    write_certificates(tmp_path / "tls", overwrite=False)
+    np.savez(tmp_path / "data.npz", X=X, y=Y)
+    environment = {"GATEWRIGHT_TLS": "tls", "GATEWRIGHT_TIMEOUT": "6"}
+    head = network.add_host("head", "10.77.0.1")
+    address = "tls://10.77.0.1:8786"
+    scheduler = processes.start(
+        *head, *GATEWRIGHT, "scheduler", "--host", "0.0.0.0", env=environment
+    )
+    wait_until(lambda: address in scheduler.output())
+    for number in (2, 3):
+        node = network.add_host(f"node{number}", f"10.77.0.{number}")
+        worker = processes.start(*node, *GATEWRIGHT, "worker", address, env=environment)
+        wait_until(lambda: f"Worker at tls://10.77.0.{number}" in worker.output())  # noqa: B023
+
+    command = ("train", "data.npz", "--tol", 0, "--iterations", 1000, "--scheduler", address)
+    driver = processes.start(*head, *GATEWRIGHT, *command, "--out", "cut", env=environment)
+    wait_until((tmp_path / "cut/unfinished/checkpoint.npz").exists)
+    network.ip("switch", "link", "set", "node3", "nomaster")
+    assert driver.wait(120) == 0, driver.output()
+    assert "10.77.0.3" in driver.output()
+    assert "did not answer for 6 s" in driver.output()
+
+    undisturbed = train(tmp_path / "data.npz", tol=0, iterations=1000, progress=False)
+    assert np.array_equal(inspect(tmp_path / "cut")["coef"], undisturbed.coef)
