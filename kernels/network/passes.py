@@ -34,7 +34,7 @@ def optimize(network: Network) -> Network:
     return Rewriter(network).apply(
         [
             _merge_reshapes,
-            _merge_transposes,
+            merge_transposes,
             _find_channel_shuffle,
             _compute_before_rearranging,
             _absorb_padding,
@@ -264,7 +264,7 @@ def _merge_reshapes(layer: Layer, graph: Rewriter) -> Replacement:
     return None
 
 
-def _merge_transposes(layer: Layer, graph: Rewriter) -> Replacement:
+def merge_transposes(layer: Layer, graph: Rewriter) -> Replacement:
     """Two transposes are one, and one that moves only axes of length 1 is a reshape."""
     if not isinstance(layer, Transpose):
         return None

@@ -13,6 +13,10 @@ import numpy as np
 from gatewright.kernels.network import graph
 from gatewright.kernels.network.builder import window_positions, with_length
 from gatewright.kernels.network.graph import Encoding, Narrowing, Window
+from gatewright.kernels.network.quantization.conversion import convert
+from gatewright.kernels.network.quantization.preparation import prepare
+from gatewright.kernels.network.quantization.statistics import Statistics
+from gatewright.kernels.network.reference import trace_network
 
 SAME_3X3 = Window(size=(3, 3), pads=(1, 1, 1, 1))
 
@@ -234,3 +238,10 @@ def byte_cases():
         "even norm": one_layer((7, 3, 5), "normalize", 4, 3),
         "flat lookup": one_layer((37,), "lookup", per_channel=True),
     }
+
+
+def quantized(network, images, keep_float=()):
+    """A float32 network in 8 bits, calibrated in NumPy. Has `.network` and `.float_layers`."""
+    network = prepare(network)
+    traced = trace_network(network, images)
+    return convert(network, {name: Statistics.of(x) for name, x in traced.items()}, keep_float)

@@ -1,0 +1,135 @@
+"""The 8-bit counterpart of each float32 layer that computes, given its tensors' encodings.
+
+A counterpart keeps the layer's names, so the layer passed in must already read tensors of bytes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gatewright.kernels.network import graph, windows
+from gatewright.kernels.network.graph import Encoding, Floats, Shape, Window
+from gatewright.kernels.network.quantization import fixed_point
+from gatewright.kernels.network.quantization.fixed_point import Doubles
+
+MOST_NORM_FACTORS = 2**19
+
+
+def convolution(
+    layer: graph.Convolution,
+    sources: Sequence[Encoding],
+    target: Encoding | None,
+    input_means: Doubles,
+) -> graph.ByteConvolution:
+    """Without a `target` the output is floats."""
+    source, *residuals = sources
+    rows = layer.weights.reshape(len(layer.weights), -1)
+    scales = fixed_point.weight_scales(rows, layer.bias, source)
+    steps = rows / scales.astype(np.float32)[:, np.newaxis]
+    weights = np.rint(steps).astype(np.int8)
+    steps -= weights
+    sum_scales = scales * source.scale
+    bias = layer.bias / sum_scales + _mean_sums(layer, steps, input_means) / source.scale
+    bias = np.rint(bias).astype(np.int64) - source.zero * weights.sum(axis=1, dtype=np.int64)
+    rescaling: graph.Requantization | Floats = sum_scales.astype(np.float32)
+    if target is not None:
+        residual = residuals[0] if residuals else None
+        rescaling = fixed_point.requantization(sum_scales, residual, target, layer.activation)
+        bias += fixed_point.rounding_halves(rescaling.shifts)
+    return graph.ByteConvolution(
+        inputs=layer.inputs,
+        output=layer.output,
+        shape=layer.shape,
+        weights=weights.reshape(layer.weights.shape),
+        bias=bias.astype(np.int32),
+        padding=source.zero,
+        rescaling=rescaling,
+        window=layer.window,
+        groups=layer.groups,
+    )
+
+
+def _mean_sums(layer: graph.Convolution, weights: Floats, input_means: Doubles) -> Doubles:
+    """What these weights add to each channel on average. The bias makes up for those rounded off."""
+    by_channel = weights.reshape(layer.groups, -1, *layer.weights.shape[1:]).sum(axis=(3, 4))
+    return np.asarray(
+        np.einsum("gfc,gc->gf", by_channel, input_means.reshape(layer.groups, -1))
+    ).ravel()
+
+
+def elementwise(
+    layer: graph.Elementwise, sources: Sequence[Encoding], target: Encoding
+) -> graph.ByteElementwise:
+    a, b = sources
+    factors = {
+        "add": (a.scale, b.scale, 0),
+        "subtract": (a.scale, -b.scale, 0),
+        "multiply": (0, 0, a.scale * b.scale),
+    }
+    ratios = np.array(factors[layer.operation]) / target.scale
+    multipliers, shift = fixed_point.multipliers_for(ratios, (255, 255, 255**2))
+    for_a, for_b, for_product = multipliers.tolist()
+    return graph.ByteElementwise(
+        inputs=layer.inputs,
+        output=layer.output,
+        shape=layer.shape,
+        zeros=(a.zero, b.zero),
+        multipliers=(for_a, for_b, for_product),
+        narrowing=fixed_point.narrowing(shift, target, layer.activation),
+    )
+
+
+def mean(
+    layer: graph.Pooling, size: Shape, source: Encoding, target: Encoding, factor: int = 1
+) -> graph.ByteMean:
+    """`size` is the input map's. A sum is a mean with its length as the `factor`."""
+    ratios = factor * source.scale / target.scale / windows.divisors(layer, size)
+    reach = max(source.zero, 255 - source.zero) * math.prod(layer.window.size)
+    multipliers, shift = fixed_point.multipliers_for(ratios, reach)
+    return graph.ByteMean(
+        inputs=layer.inputs,
+        output=layer.output,
+        shape=layer.shape,
+        window=layer.window,
+        zero=source.zero,
+        multipliers=multipliers,
+        narrowing=fixed_point.narrowing(shift, target, graph.IDENTITY),
+    )
+
+
+def as_pooling(layer: graph.Reduce, shape: Shape) -> tuple[graph.Pooling, Shape]:
+    """A pooling that reduces the same values, and the map as which it must see the input."""
+    axis = layer.axis
+    if len(shape) != 3 or axis == 0:
+        shape, axis = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])), 1
+    window = Window((shape[1], 1) if axis == 1 else (1, shape[2]))
+    pooling = graph.Pooling(
+        inputs=layer.inputs,
+        output=layer.output,
+        shape=(shape[0], shape[1] // window.size[0], shape[2] // window.size[1]),
+        kind="max" if layer.kind == "max" else "mean",
+        window=window,
+    )
+    return pooling, shape
+
+
+def response_norm(
+    layer: graph.LocalResponseNorm, source: Encoding, target: Encoding
+) -> graph.ByteResponseNorm:
+    largest = layer.size * max(source.zero, 255 - source.zero) ** 2
+    shift = (largest // MOST_NORM_FACTORS).bit_length()
+    sums = (np.arange((largest >> shift) + 1) << shift) + ((1 << shift) - 1) / 2
+    with np.errstate(all="ignore"):
+        divisors = (layer.bias + layer.alpha / layer.size * sums * source.scale**2) ** layer.beta
+        factors = (source.scale / target.scale / divisors).astype(np.float32)
+    return graph.ByteResponseNorm(
+        inputs=layer.inputs,
+        output=layer.output,
+        shape=layer.shape,
+        size=layer.size,
+        zero=source.zero,
+        shift=shift,
+        factors=np.nan_to_num(factors),
+        output_zero=target.zero,
+    )

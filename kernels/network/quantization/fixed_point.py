@@ -1,0 +1,86 @@
+"""Real factors as the integers of 8-bit layers, chosen so that no 32-bit value can overflow."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gatewright.kernels.network.byte_reference import TERM_LIMIT
+from gatewright.kernels.network.graph import (
+    Activation,
+    Bytes,
+    Encoding,
+    Integers,
+    Narrowing,
+    Requantization,
+)
+
+Doubles = NDArray[np.float64]
+
+LARGEST_WEIGHT = 127
+# Four parts of this size fit in 32 bits.
+ROOM = 2**29
+CLAMPS = ("identity", "relu", "clip")
+"""The activations that a narrowing's bounds can stand for."""
+
+
+def encode(values: ArrayLike, encoding: Encoding) -> Bytes:
+    steps = np.rint(np.nan_to_num(np.asarray(values, np.float64) / encoding.scale))
+    return np.asarray(np.clip(steps + encoding.zero, 0, 255), np.uint8)
+
+
+def decode(values: NDArray[Any], encoding: Encoding) -> NDArray[np.float32]:
+    return (values.astype(np.float32) - encoding.zero) * np.float32(encoding.scale)
+
+
+def weight_scales(weights: NDArray[np.float32], bias: NDArray[Any], source: Encoding) -> Doubles:
+    """One for each row of weights; coarser than it could be only where sums would overflow."""
+    sizes = np.abs(weights)
+    finest = sizes.max(axis=1).astype(np.float64) / LARGEST_WEIGHT
+    for_products = 255 * sizes.sum(axis=1, dtype=np.float64) / ROOM
+    for_bias = np.abs(bias).astype(np.float64) / source.scale / ROOM
+    return np.asarray(np.maximum.reduce([finest, for_products, for_bias]).clip(min=1e-30))
+
+
+def narrowing(shift: int, target: Encoding, clamp: Activation, offset: int = 0) -> Narrowing:
+    bounds = {"relu": (0, math.inf), "clip": (clamp.alpha, clamp.beta)}
+    low, high = encode(bounds.get(clamp.kind, (-math.inf, math.inf)), target).tolist()
+    offset += (target.zero << shift) + (1 << shift) // 2
+    return Narrowing(offset, shift, min(low, high), high)
+
+
+def requantization(
+    sum_scales: Doubles, residual: Encoding | None, target: Encoding, clamp: Activation
+) -> Requantization:
+    """The sums must hold `rounding_halves(shifts)`."""
+    ratios = sum_scales / target.scale
+    residual_ratio = 0 if residual is None else residual.scale / target.scale
+    # A clamped term is then out of range whatever the residual adds.
+    shift = min(_shift_for(256 * (1 + residual_ratio), ROOM), _shift_for(ratios.max(), TERM_LIMIT))
+    shifts = np.clip(np.floor(np.log2(TERM_LIMIT / ratios)) - shift, 0, 30)
+    multipliers = np.minimum(np.rint(ratios * 2 ** (shifts + shift)), TERM_LIMIT - 1)
+    for_residual = min(round(residual_ratio * 2**shift), ROOM // 256)
+    offset = 0 if residual is None else -residual.zero * for_residual
+    return Requantization(
+        shifts=shifts.astype(np.int32),
+        multipliers=multipliers.astype(np.int32),
+        narrowing=narrowing(shift, target, clamp, offset),
+        residual_multiplier=for_residual,
+    )
+
+
+def rounding_halves(shifts: Integers) -> Integers:
+    return np.asarray((1 << shifts) >> 1, np.int32)
+
+
+def multipliers_for(ratios: ArrayLike, reaches: ArrayLike) -> tuple[Integers, int]:
+    """Integers over a power of two, and its exponent, for factors of values up to `reaches`."""
+    ratios, reaches = np.asarray(ratios, np.float64), np.asarray(reaches, np.float64)
+    shift = min(_shift_for(256, ROOM), _shift_for(np.max(np.abs(ratios) * reaches), ROOM))
+    limits = ROOM // reaches
+    return np.clip(np.rint(ratios * 2**shift), -limits, limits).astype(np.int32), shift
+
+
+def _shift_for(size: float, room: int) -> int:
+    return max(0, math.floor(math.log2(room / size)))
