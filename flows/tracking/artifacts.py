@@ -9,22 +9,41 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
+from prefect import task
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.cache_policies import NO_CACHE
 
-from gatewright.flows.cli.printing import counted, outcome_facts, percent, printable
+from gatewright.flows.cli.printing import (
+    counted,
+    outcome_facts,
+    percent,
+    printable,
+    quantization_facts,
+)
 from gatewright.flows.inference.result import InferResult, WorkerShare
 from gatewright.flows.prediction.evaluation import Evaluation
 from gatewright.flows.prediction.stages import PredictResult
+from gatewright.flows.quantization.result import QuantizeResult
 from gatewright.flows.tracking.confusion_matrix import confusion_svg, mistakes, shown_classes
 from gatewright.flows.training.loss_curve import loss_curve_png
 from gatewright.flows.training.result import TrainResult
 
 MOST_TABLE_ROWS = 1000
 MOST_MISTAKES = 50
+PLAIN_TEXT = re.compile(r"(?:[A-Za-z0-9 ,:%]|\.(?=\d)|/s$)*")
 
 
 def publish(result: object) -> None:
     """Attach the artifacts of a command's result to the current flow run."""
+
+    @task(name="publish", task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
+    def step() -> None:
+        _publish(result)
+
+    step()
+
+
+def _publish(result: object) -> None:
     match result:
         case TrainResult():
             _training(result)
@@ -36,21 +55,23 @@ def publish(result: object) -> None:
             _dataset(description)
 
 
-def as_code(value: object) -> str:
-    """A Markdown code span. Escaping alone would still let addresses turn into links."""
+def as_markdown(value: object) -> str:
+    """Unless plain, in a code span. Escaping alone would still let addresses turn into links."""
     text = printable(value)
+    if PLAIN_TEXT.fullmatch(text):
+        return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}"
 
 
 def _training(result: TrainResult) -> None:
     facts = outcome_facts(vars(result)) | {"Run folder": result.out}
-    accuracy = f"{percent(result.train_accuracy)} on the training data"
+    accuracy = f"{percent(result.train_accuracy)} right on training data"
     if result.test_accuracy is not None:
-        accuracy = f"{percent(result.test_accuracy)} on the test data"
-    _summary(f"Accuracy {accuracy}", facts, result.warnings)
+        accuracy = f"{percent(result.test_accuracy)} right on test data"
+    _summary(accuracy, facts, result.warnings)
     curve = loss_curve_png(result.history)
-    _image("loss-curve", "Objective and gradient size at each iteration", "png", curve)
+    _image("loss-curve", "Objective and gradient size", "png", curve)
     if result.test_evaluation is None:
         _evaluation(result.train_evaluation, "training data")
     else:
@@ -101,7 +122,7 @@ def _inference(result: InferResult) -> None:
         }
         for sample in result.samples
     ]
-    _table("sample-predictions", "The likeliest class of images from across the set", samples)
+    _table("sample-predictions", "A few images, evenly spaced", samples)
     failures = [{"Image": failure.path, "Error": failure.error} for failure in result.failures]
     _table("failed-files", "Images that could not be used", failures, total=result.failed)
     _workers(result.workers)
@@ -136,9 +157,7 @@ def _evaluation(evaluation: Evaluation, data: str) -> None:
         ]
         _table("mistakes", f"The commonest mistakes on the {data}", commonest)
     matrix = confusion_svg(evaluation)
-    _image(
-        "confusion-matrix", f"True and predicted classes of the {data}{which}", "svg+xml", matrix
-    )
+    _image("confusion-matrix", f"Rows of the {data}{which}", "svg+xml", matrix)
     metrics = [
         {
             "Class": row.label,
@@ -149,7 +168,7 @@ def _evaluation(evaluation: Evaluation, data: str) -> None:
         }
         for row in per_class
     ]
-    _table("class-metrics", f"Precision, recall and F1 on the {data}{order}", metrics)
+    _table("class-metrics", f"On the {data}{order}", metrics)
 
 
 def _workers(workers: Sequence[WorkerShare]) -> None:
@@ -157,20 +176,22 @@ def _workers(workers: Sequence[WorkerShare]) -> None:
     rows = [
         {
             "Worker": worker.worker,
-            "Host": worker.host,
-            "Device": worker.device,
             "Rows": f"{worker.rows:,}",
-            "Device time": f"{worker.busy_seconds:.2f} s",
             "Share of time": percent(worker.busy_seconds / total) if total else "-",
+            "Seconds": f"{worker.busy_seconds:.2f}",
+            "Device": worker.device,
+            "Host": worker.host,
         }
-        for worker in workers
+        for worker in sorted(workers, key=lambda worker: worker.worker)
     ]
-    _table("workers", "Each worker's device, rows and share of the time", rows)
+    _table("workers", "Devices, rows and share of time", rows)
 
 
 def _summary(headline: str, facts: Mapping[str, Any], remarks: Sequence[str]) -> None:
-    lines = [f"- **{name}** {as_code(value)}" for name, value in facts.items() if value is not None]
-    lines += [f"- **Note** {as_code(remark)}" for remark in remarks]
+    lines = [
+        f"- **{name}:** {as_markdown(value)}" for name, value in facts.items() if value is not None
+    ]
+    lines += [f"- **Note:** {as_markdown(remark)}" for remark in remarks]
     create_markdown_artifact("\n".join(lines), key="summary", description=headline)
 
 
@@ -184,4 +205,5 @@ def _table(key: str, description: str, rows: list[dict[str, Any]], total: int = 
 
 def _image(key: str, description: str, kind: str, content: bytes) -> None:
     url = f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-    create_image_artifact(url, key=key, description=description)
+    # The page of an image artifact would print this whole address across itself.
+    create_markdown_artifact(f"![{key}]({url})", key=key, description=description)

@@ -9,7 +9,7 @@ from gatewright.storage.tables.schema import Label
 
 MOST_CLASSES = 20
 LONGEST_LABEL = 24
-CELL, LETTER, MARGIN = 38, 8, 32
+CELL, LETTER, MARGIN = 38, 7, 36
 RIGHT_COLOUR, WRONG_COLOUR = "#1f6fb2", "#c2571a"
 
 
@@ -37,6 +37,7 @@ def confusion_svg(evaluation: Evaluation) -> bytes:
     side = str(edge + grid + MARGIN)
     style = {"font-family": "sans-serif", "font-size": "12", "text-anchor": "middle"}
     svg = Element("svg", style, xmlns="http://www.w3.org/2000/svg", width=side, height=side)
+    svg.set("viewBox", f"0 0 {side} {side}")
     SubElement(svg, "rect", width=side, height=side, fill="white")
     _text(svg, "Predicted class", edge + grid // 2, MARGIN // 2)
     _text(svg, "True class", MARGIN // 2, edge + grid // 2, turned=True)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import httpx
 from prefect import get_client
@@ -87,14 +87,14 @@ def prefect_api(terminal: Monitor) -> Iterator[None]:
 @contextmanager
 def quiet_prefect() -> Iterator[None]:
     """Prefect's log goes to the run's page alone. The terminal has its own messages."""
-    logger, nowhere = logging.getLogger("prefect"), logging.NullHandler()
-    propagated, logger.propagate = logger.propagate, False
-    logger.addHandler(nowhere)
-    try:
+    nowhere = logging.NullHandler()
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("prefect", "EventsWorker", "APILogWorker")):
+            stack.callback(setattr, logger, "propagate", logger.propagate)
+            stack.callback(logger.removeHandler, nowhere)
+            logger.propagate = False
+            logger.addHandler(nowhere)
         yield
-    finally:
-        logger.propagate = propagated
-        logger.removeHandler(nowhere)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Stages as Prefect tasks, messages as logs, and progress as an artifact."""
 
+import logging
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -21,7 +21,8 @@ from gatewright.flows.monitor import Monitor, Result
 from gatewright.storage.errors import GatewrightError
 
 UPDATE_SECONDS = 1.0
-LOG_SECONDS = 10.0
+SLOWEST_UPDATE_SECONDS = 15.0
+UPDATES_FOR_A_LOG_LINE = 4
 INTERRUPTIONS = (KeyboardInterrupt, TerminationSignal)
 
 
@@ -55,7 +56,13 @@ class FlowMonitor(Monitor):
             return None
 
         self._stage, self._latest = name, (0, None, "")
-        state = step(return_state=True)
+        # Prefect would log an explained ending twice more, as if it were news.
+        task_log, is_news = logging.getLogger("prefect.task_runs"), lambda _: not errors
+        task_log.addFilter(is_news)
+        try:
+            state = step(return_state=True)
+        finally:
+            task_log.removeFilter(is_news)
         if errors:
             raise errors[0]
         state.result()  # raises an error that nobody foresaw
@@ -94,15 +101,16 @@ class FlowMonitor(Monitor):
             _send(artifact, *((100, "Finished") if has_finished else (percent, f"Ended in {text}")))
 
     def _keep_sending(self, artifact: UUID, stop: threading.Event) -> None:
-        sent, logged_at = None, time.monotonic()
-        while not stop.wait(UPDATE_SECONDS):
+        sent, updates, pause = None, 0, UPDATE_SECONDS
+        while not stop.wait(pause):
             if (status := self._status()) == sent:
                 continue
             _send(artifact, *status)
-            sent = status
-            if time.monotonic() - logged_at >= LOG_SECONDS:
+            sent, updates = status, updates + 1
+            if updates % UPDATES_FOR_A_LOG_LINE == 0:
                 self._logger.info(status[1])
-                logged_at = time.monotonic()
+            # The server keeps an event for every update, so a long run sends them more rarely.
+            pause = min(1.02 * pause, SLOWEST_UPDATE_SECONDS)
 
     def _status(self) -> tuple[float, str]:
         done, total, note = self._latest

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from inspect import Parameter, Signature
 from typing import Any
 
 import httpx
-from prefect import flow
+from prefect import Flow
 from prefect.states import Cancelled, Failed, State
 
 from gatewright.flows.monitor import Monitor, Result
@@ -15,12 +16,23 @@ from gatewright.flows.tracking.flow_monitor import INTERRUPTIONS, FlowMonitor
 from gatewright.flows.version import VERSION
 from gatewright.storage.errors import GatewrightError, RunError
 
+Ending = State[Any] | None
+"""None if the run has completed."""
+
 deployed_run: ContextVar[FlowMonitor | None] = ContextVar("deployed_run", default=None)
 """Set while a deployment calls a command, whose stages then belong to the deployment's run."""
 
 
-def flow_name(command: str) -> str:
-    return f"gatewright-{command}"
+def as_flow(command: str, function: Callable[..., Ending]) -> Flow[..., Ending]:
+    """The commands check their own parameters, and store their own results."""
+    return Flow(
+        function,
+        name=f"gatewright-{command}",
+        version=VERSION,
+        validate_parameters=False,
+        persist_result=False,
+        retries=0,
+    )
 
 
 def run_as_flow(
@@ -35,14 +47,7 @@ def run_as_flow(
     results: list[Result] = []
     errors: list[BaseException] = []
 
-    @flow(
-        name=flow_name(name),
-        version=VERSION,
-        validate_parameters=False,
-        persist_result=False,
-        retries=0,
-    )
-    def command(**shown: Any) -> State[Any] | None:
+    def command(**shown: Any) -> Ending:
         monitor = FlowMonitor(terminal)
         try:
             with monitor.showing_progress():
@@ -56,9 +61,12 @@ def run_as_flow(
         publish(results[0])
         return None
 
+    # Prefect lists a run's parameters by the function's signature.
+    listed = [Parameter(key, Parameter.KEYWORD_ONLY) for key in parameters]
+    command.__signature__ = Signature(listed)  # type: ignore[attr-defined]
     with prefect_api(terminal):
         try:
-            state = command(**parameters, return_state=True)
+            state = as_flow(name, command)(**parameters, return_state=True)
             if not errors:
                 state.result()  # raises an error that nobody foresaw
         except httpx.HTTPError as error:

@@ -1,0 +1,72 @@
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import pytest
+
+from gatewright.storage import runs
+from support.prefect_service import PASSWORD, environment, eventually, gatewright, living, serving
+
+ENDLESS = {"solver": "bgd", "tol": 0, "iterations": 10_000_000}
+
+
+def test_the_server_is_private_and_quiet(service):
+    assert service.url.startswith("http://127.0.0.1:")
+    assert httpx.post(f"{service.url}/api/flows/filter", trust_env=False).status_code == 401
+    assert PASSWORD not in service.log.read_text()
+    assert not any(PASSWORD in " ".join(process.cmdline()) for process in service.descendants())
+    settings = service.get("/admin/settings")["server"]
+    assert settings["analytics_enabled"] is False
+    assert Path(settings["ui"]["static_directory"]).is_relative_to(service.env["PREFECT_HOME"])
+    from_a_web_page = service.api.get("/hello", headers={"Origin": "http://localhost:1"})
+    assert "access-control-allow-origin" not in from_a_web_page.headers
+
+
+@pytest.mark.parametrize(
+    ("host", "words"),
+    [("127.0.0.1", ["in use", "--port"]), ("0.0.0.0", ["PREFECT_API_AUTH_STRING", "--insecure"])],
+)
+def test_a_busy_port_and_a_public_one_without_a_password_are_refused(tmp_path, host, words):
+    env = environment(tmp_path, PREFECT_API_AUTH_STRING="")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = gatewright("serve", "--host", host, "--port", port, folder=tmp_path, env=env)
+    assert done.returncode == 2
+    assert all(word in done.stderr.splitlines()[-1] for word in words)
+
+
+@pytest.mark.slow
+def test_a_configured_server_is_used(service, tmp_path):
+    with serving(tmp_path, service.env) as second:
+        assert second.url == service.url
+        assert len(second.descendants()) == 1
+    assert second.process.returncode == 0
+    assert service.deployment("train")["paused"] is False
+
+
+@pytest.mark.slow
+def test_stopping_leaves_no_process_and_the_run_can_be_retried_after_a_restart(tmp_path):
+    env = environment(tmp_path / "home")
+    checkpoint = tmp_path / "run" / runs.CHECKPOINT
+    with serving(tmp_path, env, "--port", "0") as first:
+        run = first.start("train", out="run", settings=ENDLESS, reading={"divide_by": 16})
+        eventually(checkpoint.exists)
+        processes = first.descendants()
+        first.process.send_signal(signal.SIGINT)
+        assert first.process.wait(60) == 0
+    assert len(processes) >= 4
+    assert living(processes) == []
+    assert "Traceback" not in first.log.read_text()
+
+    # The configured API is now this machine's own, and nothing answers there.
+    with serving(tmp_path, first.env) as second:
+        assert second.url == first.url
+        run = second.run(run.id)
+        assert run.ending()[0] == "CANCELLED"
+        run.retry()
+        eventually(lambda: "Resuming from iteration" in run.log())
+        processes = second.descendants()
+        second.process.kill()
+        eventually(lambda: living(processes) == [], 60)
+    assert checkpoint.exists()
