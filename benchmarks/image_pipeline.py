@@ -4,9 +4,10 @@
     python benchmarks/image_pipeline.py --device cpu --network resnet18 overlap
 
 The photos are synthetic and the weights random, so nothing is downloaded. `overlap` times each
-stage alone, with decoding as plain Pillow in one process for each core, and then the whole
-pipeline. A GPU allows the slower stage's rate; on a CPU the stages share the cores, so their times
-add up. The exit status is 1 if answers differ or a target is missed.
+stage alone, and then the whole pipeline from the moment that its workers are ready. Decoding alone
+is plain Pillow on every core, in processes or threads, whichever is faster. A GPU allows the slower
+stage's rate; on a CPU the stages share the cores, so their times add up. The exit status is 1 if
+answers differ or a target is missed.
 """
 
 import argparse
@@ -80,7 +81,7 @@ def decode(file: Path) -> np.ndarray:
 
 
 def decode_all(files: list[Path]) -> int:
-    return sum(len(decode(file)) > 0 for file in files)
+    return len(np.stack([decode(file) for file in files]))
 
 
 def decoding_rate(executor: Executor, files: list[Path]) -> float:
@@ -119,7 +120,8 @@ def overlap(model: Path, folder: Path, settings: argparse.Namespace) -> bool:
     ):
         decoding_rate(processes, sample)
         for _ in range(settings.repeats):
-            decoding, computing = decoding_rate(processes, sample), device_rate()
+            in_processes, in_threads = (decoding_rate(way, sample) for way in (processes, threads))
+            decoding, computing = max(in_processes, in_threads), device_rate()
             shared = 1 / (1 / decoding + 1 / computing)
             allowed = min(decoding, computing) if device.kind == "gpu" else shared
             options = {"device": device.id, "overwrite": True, "track": False, "progress": False}
@@ -131,8 +133,8 @@ def overlap(model: Path, folder: Path, settings: argparse.Namespace) -> bool:
                 return False
             ratios.append(result.images_per_second / allowed)
             for name, rate in {
-                "decoding alone, in processes": decoding,
-                "decoding alone, in threads": decoding_rate(threads, sample),
+                "decoding alone, in processes": in_processes,
+                "decoding alone, in threads": in_threads,
                 "device alone": computing,
                 "what the stages allow": allowed,
                 "folder to table": result.images_per_second,

@@ -11,7 +11,7 @@ from gatewright.flows.inference.options import InferOptions, PreprocessOptions
 from gatewright.flows.inference.result import InferResult
 from gatewright.flows.inference.run import run_inference
 from gatewright.flows.monitor import Monitor
-from gatewright.flows.options import Compute
+from gatewright.flows.options import Compute, checked
 from gatewright.storage.locations import Location
 
 CLASSES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -46,7 +46,7 @@ def run_inference_demo(
         folder / "digit-predictions.csv",
         InferOptions(top_k=3),
         PreprocessOptions(),
-        compute or Compute(),
+        compute or checked(Compute, {}),
         client=client,
         overwrite=True,
         monitor=monitor,

@@ -20,22 +20,26 @@ class FramingOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     preprocess: Preset | None = Field(
-        None,
+        default=None,
         description="A usual recipe, for a model that brings none: imagenet (PyTorch's), "
         "caffe (BGR minus the mean), or none (stretch, and keep 0 to 255).",
     )
     resize: str | None = Field(
-        None, description="The shorter side's length before the crop, or HEIGHTxWIDTH."
+        default=None, description="The shorter side's length before the crop, or HEIGHTxWIDTH."
     )
     crop: str | None = Field(
-        None, description="The centre crop, N or HEIGHTxWIDTH. It is the model's input size."
+        default=None,
+        description="The centre crop, N or HEIGHTxWIDTH. It is the model's input size.",
     )
     size: str | None = Field(
-        None, description="The input size, N or HEIGHTxWIDTH, for a model that takes several."
+        default=None,
+        description="The input size, N or HEIGHTxWIDTH, for a model that takes several.",
     )
-    interpolation: Interpolation | None = Field(None, description="The filter that resizes.")
+    interpolation: Interpolation | None = Field(
+        default=None, description="The filter that resizes."
+    )
     draft: bool = Field(
-        False,
+        default=False,
         description="Reduce JPEG files while decoding them: much faster on large photos, "
         "with slightly different pixels.",
     )
@@ -66,12 +70,15 @@ class FramingOptions(BaseModel):
 class PreprocessOptions(FramingOptions):
     """The network gets (pixel * scale - mean) / std, where pixels run from 0 to 255."""
 
-    scale: str | None = Field(None, description="Multiplies each pixel, such as 1/255.")
+    scale: str | None = Field(default=None, description="Multiplies each pixel, such as 1/255.")
     mean: str | None = Field(
-        None, description="Subtracted after --scale: one value, or one for each channel (A,B,C)."
+        default=None,
+        description="Subtracted after --scale: one value, or one for each channel (A,B,C).",
     )
-    std: str | None = Field(None, description="Divides last: one value, or one for each channel.")
-    bgr: bool | None = Field(None, description="Whether the model takes blue first.")
+    std: str | None = Field(
+        default=None, description="Divides last: one value, or one for each channel."
+    )
+    bgr: bool | None = Field(default=None, description="Whether the model takes blue first.")
 
     @field_validator("scale", "mean", "std", mode="before")
     @classmethod
@@ -98,21 +105,29 @@ class InferOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    top_k: int = Field(5, ge=1, description="How many of the likeliest classes to list.")
+    top_k: int = Field(default=5, ge=1, description="How many of the likeliest classes to list.")
     class_names: str | None = Field(
-        None, description="File of the model's class names: one on each line, or JSON."
+        default=None, description="File of the model's class names: one on each line, or JSON."
     )
     labels: str | None = Field(
-        None,
+        default=None,
         description="File of true labels, `folders` or `none`. "
         "Default: the class folders, if their names are the model's classes.",
     )
     features: bool = Field(
-        False, description="Give the activations before the classifier, which `train` can take."
+        default=False,
+        description="Give the activations before the classifier, which `train` can take.",
     )
-    layer: str | None = Field(None, description="Give this layer's output; `inspect` lists them.")
+    layer: str | None = Field(
+        default=None, description="Give this layer's output; `inspect` lists them."
+    )
+    expect: str | None = Field(
+        None, description="Fail unless a PipeCNN model's output equals this file, such as fc8.dat."
+    )
     batch_size: int | None = Field(
-        None, ge=1, description="Images on the device at once. Default: what suits the device."
+        default=None,
+        ge=1,
+        description="Images on the device at once. Default: what suits the device.",
     )
 
     @model_validator(mode="after")
@@ -129,9 +144,9 @@ class InferOptions(BaseModel):
 class ImageShardOptions(FramingOptions):
     """How image files are decoded into a stored set."""
 
-    model: str | None = Field(None, description="Resize and crop as this model wants.")
-    labels: str | None = Field(None, description="File of labels to keep with the images.")
-    shard_rows: int | None = Field(None, ge=1, description="Images in a shard.")
+    model: str | None = Field(default=None, description="Resize and crop as this model wants.")
+    labels: str | None = Field(default=None, description="File of labels to keep with the images.")
+    shard_rows: int | None = Field(default=None, ge=1, description="Images in a shard.")
 
 
 def pair(text: str) -> tuple[int, int]:
