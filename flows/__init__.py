@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from gatewright.flows.inspection import inspect as inspect
     from gatewright.flows.prediction.api import predict as predict
     from gatewright.flows.prediction.stages import PredictResult as PredictResult
+    from gatewright.flows.quantization.api import quantize as quantize
+    from gatewright.flows.quantization.result import QuantizeResult as QuantizeResult
     from gatewright.flows.sharding import shard as shard
     from gatewright.flows.training.api import train as train
     from gatewright.flows.training.result import TrainResult as TrainResult
@@ -30,6 +32,7 @@ _MODULES = {
     "InputError": "gatewright.storage.errors",
     "LogisticRegression": "gatewright.flows.estimator",
     "PredictResult": "gatewright.flows.prediction.stages",
+    "QuantizeResult": "gatewright.flows.quantization.result",
     "RunError": "gatewright.storage.errors",
     "TrainResult": "gatewright.flows.training.result",
     "devices": "gatewright.flows.device_list",
@@ -38,6 +41,7 @@ _MODULES = {
     "export": "gatewright.flows.exporting",
     "inspect": "gatewright.flows.inspection",
     "predict": "gatewright.flows.prediction.api",
+    "quantize": "gatewright.flows.quantization.api",
     "shard": "gatewright.flows.sharding",
     "train": "gatewright.flows.training.api",
     "walsh_transform": "gatewright.flows.walsh",

@@ -40,6 +40,8 @@ class InferencePlan:
     keeps_outputs: bool
     batch_size: int | None = None
     memory_bytes: int | None = None
+    classes: int | None = None
+    """Any outputs beyond these are padding."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def answers_from(
     errors = {int(row): NOT_FINITE for row in np.flatnonzero(~is_finite)} | errors
     failed = list(errors)
     rows[failed] = 0
-    classes, probabilities = likeliest(rows, plan.output_kind, plan.top_k)
+    classes, probabilities = likeliest(rows[:, : plan.classes], plan.output_kind, plan.top_k)
     classes[failed], probabilities[failed], rows[failed] = NO_CLASS, math.nan, math.nan
     kept = rows.reshape(outputs.shape) if plan.keeps_outputs else rows[:, :0].copy()
     by_row = {start + row: errors[row] for row in sorted(errors)}

@@ -18,6 +18,7 @@ COMMANDS = {
     "train": ("train", "Fit a logistic regression."),
     "predict": ("predict", "Apply a trained run to a table."),
     "infer": ("infer", "Run a convolutional network over a set of images."),
+    "quantize": ("quantize", "Make an 8-bit model from a float32 one and some images."),
     "export": ("export", "Write a run's model as ONNX, or for InAccel."),
     "inspect": ("inspect", "Describe a dataset, a run or a model."),
     "verify": ("verify", "Check every kernel of a device against its reference."),

@@ -15,7 +15,6 @@ from gatewright.flows.options import Compute
 @click.argument("images", nargs=-1, required=True)
 @click.option(
     "--out",
-    required=True,
     metavar="FILE",
     help="A table (.csv, .parquet), the model's raw output (.npy), or a dataset (.zarr).",
 )
@@ -27,9 +26,12 @@ from gatewright.flows.options import Compute
 def infer_command(model: str, images: tuple[str, ...], as_json: bool, **values: Any) -> None:
     """Run a convolutional network over a set of images.
 
-    MODEL is an ONNX file, a Hugging Face id or a model's folder. IMAGES is a folder, a pattern,
-    image files, a file that lists them, a set stored by `shard`, an IDX file or a .npy array.
+    MODEL is an ONNX file, a Hugging Face id or folder, a model made by `quantize`, or a PipeCNN
+    folder. IMAGES is a folder, a pattern, image files, a file that lists them, a set stored by
+    `shard`, an IDX file, a .npy array, or PipeCNN's image.dat.
     """
+    if values["out"] is None and values["expect"] is None:
+        raise click.UsageError("Missing option '--out'.", click.get_current_context())
     from gatewright.flows.inference.api import infer
 
     result = infer(model, images[0] if len(images) == 1 else images, **given(values))

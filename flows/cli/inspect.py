@@ -8,6 +8,7 @@ from gatewright.flows.cli.printing import (
     print_facts,
     print_json,
     print_table,
+    quantization_facts,
     size_text,
 )
 
@@ -109,7 +110,25 @@ def _model(model: Description) -> Printed:
         ]
         for layer in model["layers"]
     ]
-    return facts, (["Layer", "Kind", "Shape", "Weights", "Operations", "Memory", "Details"], rows)
+    header = ["Layer", "Kind", "Shape", "Weights", "Operations", "Memory", "Details"]
+    if model["quantization"]:
+        facts |= quantization_facts(model["quantization"])
+    if pipecnn := model["pipecnn"]:
+        facts |= _pipecnn_facts(pipecnn)
+        header += pipecnn["largest"]
+        for row, layer in zip(rows, model["layers"], strict=True):
+            row += [layer.get(buffer, "") for buffer in pipecnn["largest"]]
+    return facts, (header, rows)
+
+
+def _pipecnn_facts(pipecnn: Description) -> dict[str, Any]:
+    largest = ", ".join(f"{buffer} {need}" for buffer, need in pipecnn["largest"].items())
+    return {
+        "Preprocessing": "PipeCNN's",
+        "PipeCNN": f"version {pipecnn['version']}, tables for a batch of {pipecnn['batch']}",
+        "Largest buffers": f"{largest} at vector size {pipecnn['vector_size']}",
+        "Warnings": " ".join(pipecnn["warnings"]) or None,
+    }
 
 
 def _first(names: list[str]) -> str:

@@ -71,3 +71,18 @@ def outcome_facts(outcome: Mapping[str, Any]) -> dict[str, Any]:
         "Devices": counted(outcome["devices"]),
         "Time": f"{outcome['seconds']:.1f} s",
     }
+
+
+def quantization_facts(report: Mapping[str, Any]) -> dict[str, Any]:
+    """How close an 8-bit model is to the one that it was made from."""
+    agreement = percent(report["agreement"])
+    checked = f"{report['checked_images']:,} {'other' if report['held_out'] else 'calibration'}"
+    worst = [f"{name} ({error:.1%})" for name, error in report["worst_layers"].items()]
+    floats = [f"{name} ({reason})" for name, reason in report["float_layers"].items()]
+    return {
+        "Calibration": f"{report['model']} on {report['calibration_images']:,} images",
+        "Top-1 agreement": agreement and f"{agreement} with float32, on {checked} images",
+        "Output error": percent(report["output_error"]),
+        "Layers that lose most": ", ".join(worst) or None,
+        "Left in float32": ", ".join(floats) or "nothing",
+    }

@@ -1,11 +1,11 @@
 """Everything about an inference run that is settled before any image is read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gatewright.accel.worker.inference_task import InferencePlan
-from gatewright.flows.inference import labelling
+from gatewright.flows.inference import labelling, pipecnn
 from gatewright.flows.inference.options import InferOptions, PreprocessOptions
 from gatewright.flows.inference.preprocessing import Feed, plan_feed
 from gatewright.flows.monitor import Monitor
@@ -13,8 +13,9 @@ from gatewright.storage.errors import InputError
 from gatewright.storage.images.class_names import Classes
 from gatewright.storage.images.image_set import ImageSet, digest
 from gatewright.storage.images.labels import Labels
+from gatewright.storage.images.sources import open_images
 from gatewright.storage.locations import Location
-from gatewright.storage.models.loading import load_model
+from gatewright.storage.models.loading import is_pipecnn_folder, load_model
 from gatewright.storage.models.model import Model
 
 # A table with more columns than a spreadsheet has is of no use to anyone.
@@ -35,10 +36,18 @@ class Job:
     truth: labelling.Truth | None = None
     labels: Labels | None = None
     """To store with features."""
+    expectation: pipecnn.Expectation | None = None
 
     @property
     def top_k(self) -> int:
         return min(self.options.top_k, self.classes.count) if self.classes else 0
+
+    @property
+    def gives_bytes(self) -> bool:
+        """Whether the output is a PipeCNN model's signed bytes."""
+        layer = self.options.layer
+        is_bytes = layer is None or layer in self.model.network.encodings
+        return self.model.pipecnn is not None and not self.options.features and is_bytes
 
     def plan(self, memory_bytes: int | None) -> InferencePlan:
         ranked = min(max(self.top_k, labelling.TOP), self.classes.count) if self.classes else 0
@@ -50,7 +59,8 @@ class Job:
             witnesses=self.images.witnesses(),
             images=self.images.count,
             top_k=ranked,
-            keeps_outputs=self.keeps_outputs,
+            keeps_outputs=self.keeps_outputs or self.expectation is not None,
+            classes=self.classes and self.classes.count,
             batch_size=self.options.batch_size,
             memory_bytes=memory_bytes,
         )
@@ -70,12 +80,13 @@ class Job:
             "top_k": self.top_k,
             "class_names": digest((self.classes and self.classes.names) or ()),
             "labels": digest(labels or ()),
+            "expect": self.options.expect,
         }
 
 
 def prepare_job(
     model_source: Any,
-    images: ImageSet,
+    image_source: Any,
     out: Location | None,
     options: InferOptions,
     preprocessing: PreprocessOptions,
@@ -83,7 +94,9 @@ def prepare_job(
     class_names: Any,
     monitor: Monitor,
 ) -> Job:
-    model = load_model(model_source, size=preprocessing.input_size)
+    model, images = _open(model_source, image_source, preprocessing)
+    for warning in model.pipecnn.warnings if model.pipecnn else ():
+        monitor.warn(warning)
     if options.features:
         model = model.features()
     elif options.layer is not None:
@@ -92,16 +105,31 @@ def prepare_job(
     labelling.report_left_out(images, monitor)
     monitor.info(f"Preprocessing: {feed}.")
     is_table = out is not None and out.suffix in TABLE_ENDINGS
+    job = Job(model, images, options, feed, keeps_outputs=True)
+    if options.expect is not None:
+        expectation = pipecnn.Expectation.read(Location(options.expect), model, images.count)
+        job = replace(job, expectation=expectation)
     if not options.classifies:
         _refuse_wide_table(math.prod(model.network.output_shape) if is_table else 0)
         is_array = out is not None and out.suffix == ".npy"
         kept = None if is_array else labelling.training_labels(images, labels, monitor)
-        return Job(model, images, options, feed, keeps_outputs=True, labels=kept)
+        return replace(job, labels=kept)
     if not (labelling.has_class_scores(model) or is_table or options.labels or options.class_names):
-        return Job(model, images, options, feed, keeps_outputs=True)
-    classes = labelling.model_classes(model, class_names)
+        return job
+    names = pipecnn.own_class_names(model) if class_names is None else class_names
+    classes = labelling.model_classes(model, names)
     truth = labelling.true_classes(images, labels, classes, monitor)
-    return Job(model, images, options, feed, not is_table, classes, truth)
+    return replace(job, keeps_outputs=not is_table, classes=classes, truth=truth)
+
+
+def _open(
+    model_source: Any, image_source: Any, preprocessing: PreprocessOptions
+) -> tuple[Model, ImageSet]:
+    """Missing images are named before a model is loaded, unless only it knows their shape."""
+    raw = pipecnn.raw_files(image_source) if is_pipecnn_folder(Location(model_source)) else []
+    images = None if raw else open_images(image_source)
+    model = load_model(model_source, size=preprocessing.input_size)
+    return model, images or pipecnn.read_raw_images(raw, model)
 
 
 def _refuse_wide_table(columns: int) -> None:

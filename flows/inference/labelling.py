@@ -51,7 +51,8 @@ def model_classes(model: Model, names: str | Sequence[str] | None) -> Classes:
             f"{model.source} gives {size_text(model.network.output_shape)} values for an image, "
             "not a score for each class. Write them with --out FILE.npy, without labels."
         )
-    count = max(2, math.prod(model.network.output_shape))
+    outputs = model.pipecnn.classes if model.pipecnn else math.prod(model.network.output_shape)
+    count = max(2, outputs)
     if isinstance(names, str):
         return read_class_names(Location(names), count)
     if names is not None:

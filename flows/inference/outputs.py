@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gatewright.flows.inference.job import Job
 from gatewright.flows.inference.options import InferOptions
@@ -54,7 +55,7 @@ def write_output(
     with writing_table(out, overwrite=True) as table:
         for answers in read():
             if table.wants_array:
-                table.write_array(answers.outputs)
+                table.write_array(_values(job, answers))
             else:
                 table.write(_columns(job, answers))
 
@@ -62,13 +63,17 @@ def write_output(
 def in_memory(job: Job, answers: Answers) -> Predictions:
     return Predictions(
         paths=job.images.paths(0, len(answers)),
-        outputs=answers.outputs,
+        outputs=_values(job, answers),
         classes=answers.classes[:, : job.top_k],
         probabilities=answers.probabilities[:, : job.top_k],
         class_names=job.classes.names if job.classes else None,
         labels=job.labels,
         errors=_errors(answers),
     )
+
+
+def _values(job: Job, answers: Answers) -> NDArray[Any]:
+    return np.nan_to_num(answers.outputs).astype(np.int8) if job.gives_bytes else answers.outputs
 
 
 def _columns(job: Job, answers: Answers) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Settles how pictures become a model's input: the model's own recipe, a preset, and options."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,14 +11,16 @@ from gatewright.flows.inference.options import (
     numbers,
     pair,
 )
+from gatewright.flows.inference.pipecnn import photo_framing
 from gatewright.flows.monitor import Monitor
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import InputError
 from gatewright.storage.images.arrays import ArraySet
 from gatewright.storage.images.framing import MODES, Framing, Size, size_text
 from gatewright.storage.images.image_set import ImageSet
+from gatewright.storage.images.pipecnn import ZERO, PipeCNNFraming
 from gatewright.storage.images.stored import StoredSet
-from gatewright.storage.models.model import Model
+from gatewright.storage.models.model import Model, PipeCNNFacts
 from gatewright.storage.models.preprocessing import Preprocessing
 
 # The usual recipes crop 224 pixels out of 256, and AlexNet's 227.
@@ -50,6 +53,9 @@ class Feed:
         if self.framing is None or self.recipe is None:
             return None
         framing, recipe = self.framing, self.recipe
+        if isinstance(framing, PipeCNNFraming):
+            mean_image = hashlib.sha256(framing.mean_image).hexdigest()
+            return {"preprocess": "pipecnn", "mean_image": mean_image, "draft": framing.draft}
         return {
             "resize": framing.resize if isinstance(framing.resize, int) else list(framing.resize),
             "crop": list(framing.crop),
@@ -65,6 +71,8 @@ class Feed:
     def __str__(self) -> str:
         if self.framing is None or self.recipe is None:
             return "none; the array is fed to the model as it is"
+        if isinstance(self.framing, PipeCNNFraming):
+            return str(self.framing)
         recipe = self.recipe
         colours = "BGR" if recipe.bgr else {1: "grey", 3: "RGB", 4: "RGBA"}[self.framing.channels]
         scale = "1/255" if recipe.scale == 1 / 255 else f"{recipe.scale:g}"
@@ -74,6 +82,8 @@ class Feed:
 
 def plan_feed(model: Model, images: ImageSet, options: PreprocessOptions, monitor: Monitor) -> Feed:
     given = options.model_dump(exclude_defaults=True, exclude={"size"})
+    if model.pipecnn and given.keys() <= {"draft"} and not _holds_values(images):
+        return _pipecnn_feed(model, model.pipecnn, images, options.draft, monitor)
     if isinstance(images, ArraySet) and _holds_tensors(images, model, bool(given)):
         if given and given != {"preprocess": "none"}:
             raise InputError(
@@ -145,6 +155,29 @@ def plan_framing(
         )
     interpolation = options.interpolation or base.interpolation
     return Framing(size, resize, interpolation, channels, base.crop_rounding, options.draft)
+
+
+def _holds_values(images: ImageSet) -> bool:
+    return isinstance(images, ArraySet) and images.dtype != "uint8"
+
+
+def _pipecnn_feed(
+    model: Model, facts: PipeCNNFacts, images: ImageSet, draft: bool, monitor: Monitor
+) -> Feed:
+    channels, size = picture_input(model)
+    if channels != 3:
+        raise InputError(
+            f"{model.source} takes {channels} channel(s), and PipeCNN prepares only colour "
+            "photos. Give an image.dat, or --scale, --mean and --std."
+        )
+    if isinstance(images, StoredSet) and not images.manifest.unchanged:
+        raise InputError(
+            f"{images} holds resized images, but PipeCNN resizes in its own way. Give the files."
+        )
+    if isinstance(images, ArraySet):
+        images.take_as_pixels()
+    framing = photo_framing(facts, size, draft, monitor)
+    return Feed(framing, Preprocessing(mean=(ZERO,), bgr=True))
 
 
 def _holds_tensors(images: ArraySet, model: Model, has_options: bool) -> bool:

@@ -40,8 +40,8 @@ class Predictions:
     """A row for each image. That of an unusable image holds NaN, the class -1 and its error."""
 
     paths: list[str]
-    outputs: NDArray[np.float32]
-    """The model's own output, or the features."""
+    outputs: NDArray[np.float32 | np.int8]
+    """The model's own output, or the features. A PipeCNN model's is int8, with 0 for NaN."""
     classes: NDArray[np.int32]
     """(images, top_k), best first."""
     probabilities: NDArray[np.float32]
@@ -66,6 +66,8 @@ class InferResult:
     """From the moment that the workers were ready until the output was written."""
     resumed: int = 0
     """Images that an earlier run had done."""
+    mismatch: str | None = None
+    """How the output differs from the file given as `expect`."""
     model: str
     preprocessing: dict[str, Any] | None
     out: str | None

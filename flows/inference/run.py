@@ -21,9 +21,9 @@ from gatewright.flows.inference.options import FOLDERS, NO_LABELS, InferOptions,
 from gatewright.flows.inference.result import Failure, InferResult, Sample, WorkerShare
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.options import Compute
-from gatewright.storage.errors import GatewrightError, InputError
+from gatewright.storage.errors import GatewrightError, InputError, RunError
 from gatewright.storage.images.answers import Answers
-from gatewright.storage.images.sources import Place, open_images
+from gatewright.storage.images.sources import Place
 from gatewright.storage.locations import Location
 
 MOST_SAMPLES = 10
@@ -49,6 +49,8 @@ class _Tally:
         self.done = answers.stop
         self.failed += len(answers.errors)
         self.score.add(answers)
+        if self.job.expectation is not None:
+            self.job.expectation.add(answers)
         for row, error in list(answers.errors.items())[: MOST_FAILURES - len(self.failures)]:
             self.failures.append(Failure(images.paths(row, row + 1)[0], error))
         step = -(-images.count // MOST_SAMPLES)
@@ -80,7 +82,7 @@ def run_inference(
     destination = None
     if out is not None:
         outputs.check_form(Location(out), options)
-        named = [model, images, options.class_names, options.labels]
+        named = [model, images, options.class_names, options.labels, options.expect]
         sources = [
             Location(n) for n in named if isinstance(n, Place) and n not in (FOLDERS, NO_LABELS)
         ]
@@ -93,7 +95,7 @@ def run_inference(
     def prepare() -> Job:
         return prepare_job(
             model,
-            open_images(images),
+            images,
             destination.out if destination else None,
             options,
             preprocessing,
@@ -107,12 +109,19 @@ def run_inference(
         job = monitor.stage("prepare", prepare)
         tally = _Tally(job, Score(job.truth))
         if destination is not None:
-            return _run_to_file(cluster, tally, destination, began, monitor)
+            return _as_expected(_run_to_file(cluster, tally, destination, began, monitor))
         parts: list[Answers] = []
         monitor.stage(
             "infer", lambda: _infer(cluster, tally, lambda a, _: parts.append(a), monitor)
         )
-    return _result(tally, began, None, monitor, Answers.joined(parts))
+    return _as_expected(_result(tally, began, None, monitor, Answers.joined(parts)))
+
+
+def _as_expected(result: InferResult) -> InferResult:
+    """The output is written either way, so that it can be examined."""
+    if result.mismatch is not None:
+        raise RunError(result.mismatch)
+    return result
 
 
 def _run_to_file(
@@ -193,10 +202,13 @@ def _result(
         first = tally.failures[0]
         monitor.warn(
             f"{tally.failed:,} of {job.images.count:,} images could not be used, such as "
-            f"{first.path!r}: {first.error}. {_where_failures_are(destination)}."
+            f"{first.path!r}: {first.error}. {_where_failures_are(job, destination)}."
         )
     if job.classes is not None:
         tally.score.doubt(job.classes, monitor)
+    expectation = job.expectation
+    if expectation is not None and not expectation.differing:
+        monitor.info(expectation.verdict())
     devices = sorted(share.device for share in tally.workers)
     if destination is not None:
         devices += [device for device in destination.earlier_devices if device not in devices]
@@ -210,6 +222,7 @@ def _result(
         labelled=tally.score.images,
         images_per_second=(tally.done - tally.resumed) / (now - tally.ready_at),
         resumed=tally.resumed,
+        mismatch=expectation.verdict() if expectation and expectation.differing else None,
         model=job.model.source,
         preprocessing=job.feed.record(),
         out=None if destination is None else str(destination.out),
@@ -221,9 +234,9 @@ def _result(
     )
 
 
-def _where_failures_are(destination: Destination | None) -> str:
+def _where_failures_are(job: Job, destination: Destination | None) -> str:
     if destination is None or destination.out.suffix == ".npy":
-        return "Their rows hold NaN"
+        return f"Their rows hold {0 if job.gives_bytes else 'NaN'}"
     if destination.out.suffix == ".zarr":
         return f"The dataset leaves them out, and its {outputs.ROWS_FILE} names them"
     return "The column `error` says why"

@@ -51,6 +51,8 @@ def _publish(result: object) -> None:
             _prediction(result)
         case InferResult():
             _inference(result)
+        case QuantizeResult():
+            _quantization(result)
         case {**description}:
             _dataset(description)
 
@@ -185,6 +187,11 @@ def _workers(workers: Sequence[WorkerShare]) -> None:
         for worker in sorted(workers, key=lambda worker: worker.worker)
     ]
     _table("workers", "Devices, rows and share of time", rows)
+
+
+def _quantization(result: QuantizeResult) -> None:
+    facts = quantization_facts(result.summary()) | {"Model": result.out}
+    _summary(f"An 8-bit model of {result.size_bytes:,} bytes", facts, result.warnings)
 
 
 def _summary(headline: str, facts: Mapping[str, Any], remarks: Sequence[str]) -> None:

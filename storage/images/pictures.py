@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gatewright.storage.images.framing import MODES, Framing, Size
+from gatewright.storage.images.pipecnn import PipeCNNFraming
 
 Bytes = NDArray[np.uint8]
 
@@ -119,6 +120,8 @@ def _eight_bit(picture: Image.Image) -> Image.Image:
 def _framed(picture: Image.Image, full_size: Size, framing: Framing) -> Bytes:
     if picture.mode != MODES[framing.channels]:
         picture = picture.convert(MODES[framing.channels])
+    if isinstance(framing, PipeCNNFraming):
+        return framing.prepare(np.asarray(picture))
     resample = Image.Resampling[framing.interpolation.upper()]
     height, width = framing.resized(full_size)
     top, left = framing.corner((height, width))

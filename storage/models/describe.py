@@ -29,6 +29,7 @@ def describe_model(model: Model) -> dict[str, Any]:
             "parameters": sum(array.size for array in _parameters(layer, network)),
             "operations": operations(layer, network),
             "output_bytes": sizes[layer.output],
+            **_buffer_needs(layer, model.pipecnn),
         }
         for layer in network.layers
     ]
@@ -51,6 +52,12 @@ def describe_model(model: Model) -> dict[str, Any]:
         "pipecnn": model.pipecnn and _describe_pipecnn(model.pipecnn),
         "layers": layers,
     }
+
+
+def _buffer_needs(layer: Layer, facts: PipeCNNFacts | None) -> dict[str, int]:
+    if facts is None or not isinstance(layer, graph.ByteConvolution):
+        return {}
+    return facts.buffer_needs[int(layer.output.partition(".")[0].removeprefix("layer")) - 1]
 
 
 def _describe_pipecnn(facts: PipeCNNFacts) -> dict[str, Any]:

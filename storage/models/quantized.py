@@ -1,4 +1,4 @@
-"""The file that `quantize` writes: a ZIP archive of one JSON manifest, .npy arrays and a SHA-256."""
+"""The file that `quantize` writes: a ZIP archive of a JSON manifest, .npy arrays and a SHA-256."""
 
 import hashlib
 import io

@@ -13,7 +13,7 @@ STATISTICS = ("mean", "var", "alpha", "beta")
 
 def read_figures(file):
     """The rows of one of the standard tables, such as alexnet.csv."""
-    with open(file) as lines:
+    with file.open() as lines:
         rows = list(csv.DictReader(lines))
     return [SimpleNamespace(**{name: int(text) for name, text in row.items()}) for row in rows]
 

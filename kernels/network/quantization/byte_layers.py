@@ -51,7 +51,7 @@ def convolution(
 
 
 def _mean_sums(layer: graph.Convolution, weights: Floats, input_means: Doubles) -> Doubles:
-    """What these weights add to each channel on average. The bias makes up for those rounded off."""
+    """What these weights add to each channel on average. The bias makes up for what is lost."""
     by_channel = weights.reshape(layer.groups, -1, *layer.weights.shape[1:]).sum(axis=(3, 4))
     return np.asarray(
         np.einsum("gfc,gc->gf", by_channel, input_means.reshape(layer.groups, -1))

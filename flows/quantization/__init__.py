@@ -1,0 +1,1 @@
+"""Quantising a model: calibrate, convert, compare with float32, and write."""

@@ -1,0 +1,18 @@
+"""What a user can say about quantising. Cheap to import, because the command line needs it."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class QuantizeOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_images: int = Field(
+        400,
+        ge=1,
+        description="The most images to use, spread evenly over the set. "
+        "Every second one calibrates, and the others check the result.",
+    )
+    keep_float: tuple[str, ...] = Field((), description="A layer to leave in float32.")
+    class_names: str | None = Field(
+        None, description="File of class names to store with the model: one on each line, or JSON."
+    )

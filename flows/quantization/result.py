@@ -1,0 +1,31 @@
+"""What `quantize` returns."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeResult:
+    model: str
+    out: str
+    agreement: float | None
+    """The share of checked images whose likeliest class is float32's; None without classes."""
+    output_error: float | None
+    """The root mean square of the outputs' errors, over that of float32's outputs."""
+    calibration_images: int
+    checked_images: int
+    held_out: bool
+    """Whether the checked images took no part in calibration."""
+    failed: int
+    worst_layers: dict[str, float]
+    """The layers that lose most, worst first, each with the relative error that it adds."""
+    float_layers: dict[str, str]
+    """The layers that stay in float32, each with the reason."""
+    size_bytes: int
+    devices: list[str]
+    seconds: float
+    warnings: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(self)

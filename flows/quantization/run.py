@@ -1,0 +1,247 @@
+"""The quantising stages, from a model's name to the written file."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from distributed import Client
+
+from gatewright.accel.worker.inference_task import likeliest
+from gatewright.accel.worker.quantization_task import Feeding, Findings, QuantizationTask
+from gatewright.flows.cluster.connection import Cluster, open_cluster
+from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.inference import labelling
+from gatewright.flows.inference.options import PreprocessOptions
+from gatewright.flows.inference.preprocessing import Feed, plan_feed
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.options import Compute
+from gatewright.flows.quantization.options import QuantizeOptions
+from gatewright.flows.quantization.result import QuantizeResult
+from gatewright.flows.quantization.sampling import (
+    ENOUGH_TO_SPLIT,
+    SAMPLE_IMAGES,
+    Choice,
+    choose,
+    samples,
+)
+from gatewright.kernels.network.graph import Floats, Network
+from gatewright.kernels.network.quantization.conversion import Quantized, convert
+from gatewright.kernels.network.quantization.preparation import prepare
+from gatewright.kernels.network.quantization.statistics import Statistics
+from gatewright.storage.errors import InputError
+from gatewright.storage.images.image_set import ImageSet
+from gatewright.storage.images.sources import Place, open_images
+from gatewright.storage.locations import Location
+from gatewright.storage.models.loading import load_model
+from gatewright.storage.models.model import Model
+from gatewright.storage.models.quantized import write_quantized
+from gatewright.storage.outputs import check_output_file
+
+WORST_LAYERS = 5
+# Layers are weighed one by one in NumPy, which is slow.
+WEIGHING_IMAGES = 2
+DOUBTFUL_AGREEMENT = 0.8
+DOUBTFUL_ERROR = 0.25
+
+
+@dataclass
+class _Job:
+    model: Model
+    """In float32, prepared, with the preprocessing and class names that will be stored."""
+    images: ImageSet
+    feeding: Feeding
+    choice: Choice
+    cluster: Cluster
+    monitor: Monitor
+    errors: dict[int, str] = field(default_factory=dict)
+    devices: set[str] = field(default_factory=set)
+
+    def pool(self, network: Network, *, keeps_activations: bool = False) -> Pool:
+        task = (QuantizationTask, network, self.feeding, keeps_activations)
+        return Pool(self.cluster, self.monitor, *task)
+
+    def ask(self, pool: Pool, method: str, positions: list[int], note: str) -> Iterator[Findings]:
+        done = 0
+        self.monitor.progress(done, len(positions), note)
+        for findings in pool.map(method, samples(self.images, positions)):
+            self.errors |= findings.errors
+            done = min(done + SAMPLE_IMAGES, len(positions))
+            self.monitor.progress(done, len(positions), note)
+            yield findings
+        self.devices.update(pool.devices)
+        if not self.usable(positions):
+            raise InputError(
+                f"None of the {len(positions):,} images taken from {self.images} could be used, "
+                f"{self.first_failure()}. Give images like those that the model will see."
+            )
+
+    def usable(self, positions: list[int]) -> list[int]:
+        return [position for position in positions if position not in self.errors]
+
+    def first_failure(self) -> str:
+        position = min(self.errors)
+        return f"such as {self.images.paths(position, position + 1)[0]!r}: {self.errors[position]}"
+
+
+def run_quantization(
+    model: str | os.PathLike[str],
+    images: Any,
+    out: str | os.PathLike[str],
+    options: QuantizeOptions,
+    preprocessing: PreprocessOptions,
+    compute: Compute,
+    *,
+    class_names: Sequence[str] | None = None,
+    client: Client | None = None,
+    overwrite: bool = False,
+    monitor: Monitor,
+) -> QuantizeResult:
+    """`class_names` is a sequence in memory; a file is named in `options`."""
+    began, target = time.perf_counter(), Location(out)
+    sources = [Location(n) for n in (model, images, options.class_names) if isinstance(n, Place)]
+    if target.suffix == ".onnx":
+        raise InputError(f"{target} would not be an ONNX file. Use an ending such as .int8.")
+    check_output_file(target, overwrite=overwrite, sources=sources)
+
+    def plan(cluster: Cluster) -> _Job:
+        pictures = open_images(images)
+        loaded = _float_model(model, options, preprocessing)
+        feed = plan_feed(loaded, pictures, preprocessing, monitor)
+        labelling.report_left_out(pictures, monitor)
+        monitor.info(f"Preprocessing: {feed}.")
+        choice = choose(pictures.count, options.max_images)
+        feeding = Feeding(
+            framing=None if feed.is_framed else feed.framing,
+            scaling=feed.scaling(loaded.channels_last),
+            witnesses=pictures.witnesses(),
+            images=len(choice.calibrating),
+            memory_bytes=cluster.request.memory_bytes,
+        )
+        names = options.class_names if class_names is None else class_names
+        return _Job(_described(loaded, feed, names), pictures, feeding, choice, cluster, monitor)
+
+    with open_cluster(compute, client) as cluster:
+        job = monitor.stage("prepare", lambda: plan(cluster))
+        quantized = monitor.stage("calibrate", lambda: _calibrate(job, options.keep_float))
+        report = monitor.stage("compare", lambda: _compare(job, quantized))
+    _warn(job, report)
+    check_output_file(target, overwrite=overwrite, sources=sources)
+    finished = replace(job.model, network=quantized.network, quantization=report)
+    monitor.stage("write", lambda: write_quantized(finished, target))
+    return QuantizeResult(
+        **report,
+        out=str(target),
+        failed=len(job.errors),
+        size_bytes=target.size(),
+        devices=sorted(job.devices),
+        seconds=time.perf_counter() - began,
+        warnings=list(monitor.warnings),
+    )
+
+
+def _float_model(
+    source: str | os.PathLike[str], options: QuantizeOptions, preprocessing: PreprocessOptions
+) -> Model:
+    model = load_model(source, size=preprocessing.input_size)
+    if model.network.encodings:
+        raise InputError(f"{model.source} is already an 8-bit model. Run it with `infer`.")
+    network = prepare(model.network)
+    known = {layer.output for layer in (*model.network.layers, *network.layers)}
+    if unknown := [name for name in options.keep_float if name not in known]:
+        raise InputError(
+            f"--keep-float {unknown[0]}: {model.source} has no such layer. "
+            f"`gatewright inspect {model.source}` lists the layers."
+        )
+    return replace(model, network=network)
+
+
+def _described(model: Model, feed: Feed, names: str | Sequence[str] | None) -> Model:
+    if feed.recipe is not None and feed.framing is not None:
+        framed = ("resize", "crop", "crop_rounding", "interpolation")
+        update = {name: getattr(feed.framing, name) for name in framed}
+        model = replace(model, preprocessing=feed.recipe.model_copy(update=update))
+    if names is None:
+        return model
+    classes = labelling.model_classes(model, names)
+    lines = classes.names or ()
+    if classes.wordnet_ids:
+        lines = tuple(map("{} {}".format, classes.wordnet_ids, lines))
+    return replace(model, class_names=lines)
+
+
+def _calibrate(job: _Job, keep_float: Sequence[str]) -> Quantized:
+    statistics: dict[str, Statistics] = {}
+    with job.pool(job.model.network, keeps_activations=True) as pool:
+        for findings in job.ask(pool, "measure", job.choice.calibrating, "float32"):
+            for name, seen in findings.statistics.items():
+                statistics[name] = statistics[name] + seen if name in statistics else seen
+    seen = statistics[job.model.network.input]
+    if seen.lowest == seen.highest:
+        raise InputError(
+            f"The images of {job.images} are blank: every value is {seen.lowest:g}. "
+            "Give images like those that the model will see."
+        )
+    return convert(job.model.network, statistics, keep_float)
+
+
+def _compare(job: _Job, quantized: Quantized) -> dict[str, Any]:
+    """The part of the result that is stored with the model."""
+
+    def outputs(pool: Pool, note: str) -> Floats:
+        answers = job.ask(pool, "answer", job.choice.checking, note)
+        return np.array([row.ravel() for findings in answers for row in findings.outputs])
+
+    with job.pool(job.model.network) as pool:
+        expected = outputs(pool, "float32")
+        usable = job.usable(job.choice.checking)
+        weighed = usable[:: -(-len(usable) // WEIGHING_IMAGES)]
+        items = [(sample, quantized.network) for sample in samples(job.images, weighed)]
+        (weighing,) = pool.map("weigh_layers", items)
+    with job.pool(quantized.network) as pool:
+        actual = outputs(pool, "8 bits")
+    losses = sorted(weighing.losses.items(), key=lambda loss: -loss[1])
+    lossy = [(name, loss) for name, loss in losses if name not in quantized.float_layers]
+    return {
+        "model": job.model.source,
+        "agreement": _agreement(job.model, expected, actual),
+        "output_error": _relative_error(expected, actual),
+        "calibration_images": len(job.usable(job.choice.calibrating)),
+        "checked_images": len(usable),
+        "held_out": job.choice.is_held_out,
+        "worst_layers": {name: math.sqrt(loss) for name, loss in lossy[:WORST_LAYERS]},
+        "float_layers": quantized.float_layers,
+    }
+
+
+def _agreement(model: Model, expected: Floats, actual: Floats) -> float | None:
+    if not labelling.has_class_scores(model):
+        return None
+    classes = [likeliest(np.nan_to_num(x), model.output_kind, 1)[0] for x in (expected, actual)]
+    return float(np.mean(classes[0] == classes[1]))
+
+
+def _relative_error(expected: Floats, actual: Floats) -> float | None:
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    return error if math.isfinite(error) else None
+
+
+def _warn(job: _Job, report: dict[str, Any]) -> None:
+    if job.errors:
+        job.monitor.warn(f"{len(job.errors):,} images could not be used, {job.first_failure()}.")
+    if not report["held_out"]:
+        job.monitor.warn(
+            f"With only {report['checked_images']:,} image(s), the same ones calibrated and "
+            f"checked the model, which flatters it. Give at least {ENOUGH_TO_SPLIT}."
+        )
+    agreement, error = report["agreement"], report["output_error"]
+    disagrees = agreement is not None and agreement < DOUBTFUL_AGREEMENT
+    if disagrees or error is None or error > DOUBTFUL_ERROR:
+        job.monitor.warn(
+            "The 8-bit model often answers differently from float32. Check the preprocessing and "
+            "that the images are typical, or pass --keep-float for the layers that lose most."
+        )
