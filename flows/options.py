@@ -50,6 +50,10 @@ class Compute(BaseModel):
         return self
 
 
+# The fields of `Compute` that mean nothing to a command that uses workers but no device.
+DEVICE_OPTIONS = frozenset({"device", "bitstream", "device_memory"})
+
+
 def checked(options_class: type[Options], arguments: Mapping[str, Any]) -> Options:
     """Build options from the arguments that belong to them, or name the first wrong one."""
     given = {

@@ -1,18 +1,35 @@
 """The shard command, and the stage that `train` shares with it."""
 
-from typing import Any
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from gatewright.flows.arguments import Path, shown, source_and_options
 from gatewright.flows.inspection import describe_dataset
 from gatewright.flows.monitor import Monitor
+from gatewright.flows.options import Compute, checked
 from gatewright.flows.running import run_command
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.arrays import Source
 from gatewright.storage.tables.dataset import Dataset, is_dataset
+from gatewright.storage.tables.files import EachPart, in_turn
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.sharding import write_dataset
-from gatewright.storage.tables.sources import source_name
+from gatewright.storage.tables.sources import source_files, source_name
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from gatewright.flows.cluster.connection import Cluster
+
+# Smaller sources are read before workers could start, or before running ones have loaded pyarrow.
+BYTES_TO_START_WORKERS = 2**29
+BYTES_TO_USE_WORKERS = 2**26
+# The driver takes in every row, and cannot keep up with more.
+MAX_DEFAULT_WORKERS = 8
 
 
 def shard(
@@ -21,6 +38,10 @@ def shard(
     *,
     labels: Any = None,
     sample_weight: Any = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    tls: Path | None = None,
+    client: "Client | None" = None,
     overwrite: bool = False,
     track: bool | None = None,
     progress: bool = True,
@@ -31,13 +52,18 @@ def shard(
     `source` is a file, a folder or glob of parts, an array, a data frame or an `(X, y)` pair.
     `labels` is an array or a file. `reading` takes the flags of `gatewright shard`: `label`,
     `divide_by`, `shard_rows`, `ignore`, `categorical`, `weight`, `missing`, `encoding` and so on.
+    Large sources of several parts are read on `workers`, or on those of `scheduler` or `client`.
     """
     arguments = dict(locals())
     table, options = source_and_options(source, arguments)
+    compute = checked(Compute, arguments)
 
     def work(monitor: Monitor) -> dict[str, Any]:
         target = Location(dataset)
-        return describe_dataset(shard_table(table, target, options, overwrite, monitor))
+        with _readers(table, options, compute, client, monitor) as cluster:
+            return describe_dataset(
+                shard_table(table, target, options, overwrite, monitor, cluster)
+            )
 
     return run_command(
         "shard",
@@ -48,22 +74,74 @@ def shard(
     )
 
 
+@contextmanager
+def _readers(
+    source: Source,
+    options: ShardOptions,
+    compute: Compute,
+    client: "Client | None",
+    monitor: Monitor,
+) -> Iterator["Cluster | None"]:
+    """The cluster that reads the source, or None if this process does."""
+    if client is None and compute.scheduler is None:
+        wanted = compute.workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+        count = min(wanted, _parts_worth_sharing(source, options, BYTES_TO_START_WORKERS))
+        # Reading needs no accelerator.
+        chosen = compute.model_copy(update={"workers": count, "device": "reference"})
+    else:
+        count, chosen = _parts_worth_sharing(source, options, BYTES_TO_USE_WORKERS), compute
+    if count > 1:
+        from gatewright.flows.cluster.connection import open_cluster
+
+        with open_cluster(chosen, client) as cluster:
+            yield cluster
+        return
+    if client is not None or compute.scheduler is not None or (compute.workers or 1) > 1:
+        monitor.info("No workers are used: they only speed up large sources of several parts.")
+    yield None
+
+
+def _parts_worth_sharing(source: Source, options: ShardOptions, least_bytes: int) -> int:
+    """How many parts there are, or 0 if this process had better read them itself."""
+    # A file of labels is dealt out by row, so each part would wait for the one before.
+    files = source_files(source) if options.labels is None else []
+    if len(files) < 2 or sum(file.size() for file in files) < least_bytes:
+        return 0
+    return len(files)
+
+
 def shard_table(
-    source: Source, target: Location, options: ShardOptions, overwrite: bool, monitor: Monitor
+    source: Source,
+    target: Location,
+    options: ShardOptions,
+    overwrite: bool,
+    monitor: Monitor,
+    cluster: "Cluster | None" = None,
 ) -> Dataset:
-    dataset = write_dataset(source, target, options, overwrite=overwrite, progress=monitor.progress)
+    each_part: EachPart = in_turn
+    if cluster is not None:
+        from gatewright.flows.cluster.parts import read_on_workers
+
+        each_part = partial(read_on_workers, cluster, monitor, target.parent.local_path)
+    dataset = write_dataset(
+        source, target, options, overwrite=overwrite, progress=monitor.progress, each_part=each_part
+    )
     for note in dataset.manifest.notes:
         monitor.info(note)
     return dataset
 
 
 def dataset_for(
-    data: Source, scratch: Location, options: ShardOptions, monitor: Monitor
+    data: Source, scratch: Location, options: ShardOptions, cluster: "Cluster", monitor: Monitor
 ) -> Dataset:
     """Open `data` if it is a dataset, or else shard it into `scratch`."""
     if not is_dataset(data):
         scratch.remove()
-        return shard_table(data, scratch, options, False, monitor)
+        # One local worker is no faster than this process.
+        is_shared = len(cluster.local_workers) != 1 and _parts_worth_sharing(
+            data, options, BYTES_TO_USE_WORKERS
+        )
+        return shard_table(data, scratch, options, False, monitor, cluster if is_shared else None)
     dataset = Dataset.open(source_name(data))
     if given := options.given():
         raise InputError(

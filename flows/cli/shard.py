@@ -4,6 +4,7 @@ import click
 
 from gatewright.flows.cli.flags import flags_from, given, json_flag, overwrite_flag, track_flag
 from gatewright.flows.cli.inspect import print_description
+from gatewright.flows.options import DEVICE_OPTIONS, Compute
 from gatewright.storage.tables.options import ShardOptions
 
 
@@ -11,6 +12,7 @@ from gatewright.storage.tables.options import ShardOptions
 @click.argument("source")
 @click.argument("dataset")
 @flags_from(ShardOptions)
+@flags_from(Compute, without=DEVICE_OPTIONS)
 @overwrite_flag
 @track_flag
 @json_flag
@@ -18,6 +20,7 @@ def shard_command(source: str, dataset: str, as_json: bool, **options: Any) -> N
     """Store SOURCE as the zarr dataset DATASET.
 
     SOURCE is delimited text, Parquet, LIBSVM, IDX or .npz, or a folder or glob of such parts.
+    Large sources of several parts are read in parallel, by default on a worker for each core.
     """
     from gatewright.flows.sharding import shard
 

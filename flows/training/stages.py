@@ -62,7 +62,7 @@ def run_training(request: TrainRequest, monitor: Monitor) -> TrainResult:
     with ExitStack() as stack:
         shards = stack.enter_context(_workplace(request))
         cluster = stack.enter_context(open_cluster(request.compute, request.client))
-        dataset = monitor.stage("shard", lambda: _prepare(request, shards, monitor))
+        dataset = monitor.stage("shard", lambda: _prepare(request, shards, cluster, monitor))
         training = _Training(request, cluster, dataset, monitor)
         fitted = monitor.stage("fit", training.fit)
         tallies = monitor.stage("evaluate", lambda: training.evaluate(fitted))
@@ -96,8 +96,10 @@ def _workplace(request: TrainRequest) -> Iterator[Location]:
             raise
 
 
-def _prepare(request: TrainRequest, shards: Location, monitor: Monitor) -> Dataset:
-    dataset = dataset_for(request.data, shards, request.reading, monitor)
+def _prepare(
+    request: TrainRequest, shards: Location, cluster: Cluster, monitor: Monitor
+) -> Dataset:
+    dataset = dataset_for(request.data, shards, request.reading, cluster, monitor)
     dataset.require_trainable()
     # A fault in the test data is better found before the fit than after it.
     for batch in _test_batches(request, dataset.schema):

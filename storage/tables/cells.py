@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.limits import MAX_MAGNITUDE
-from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.options import MISSING_MARKERS, ShardOptions
 from gatewright.storage.tables.schema import Level
 from gatewright.storage.tables.table import Block, Column, Roles, Table
 
@@ -71,11 +71,21 @@ class CellReader:
         self.table = table
         self._refuses_gaps = options.missing == "error"
         self.decimal = options.decimal if table.is_text else "."
-        # Where cells have types, a missing one is null, and the text "NA" is a value.
-        self.markers = {"", *options.missing_markers} if table.is_text else {""}
+        # Where cells have types, a missing one is null, and "NA" is a value unless the user says.
+        has_markers = table.is_text or options.missing_markers != MISSING_MARKERS
+        self.markers = {"", *options.missing_markers} if has_markers else {""}
+        # The marker -999 also stands for -999.0.
+        codes = (as_number(marker, self.decimal) for marker in self.markers)
+        self._missing_codes = [code for code in codes if code is not None]
 
     def numbers(self, block: Block, positions: Sequence[int]) -> NDArray[Any]:
         """A matrix of these columns, with NaN for missing cells. It may be a view of the block."""
+        matrix = self._matrix(block, positions)
+        for code in self._missing_codes:
+            matrix = np.where(matrix == code, np.nan, matrix)
+        return matrix
+
+    def _matrix(self, block: Block, positions: Sequence[int]) -> NDArray[Any]:
         if not positions:
             return np.empty((len(block), 0), dtype=np.uint8)
         if isinstance(block.cells, np.ndarray):
@@ -130,8 +140,13 @@ class CellReader:
         raw, codes = _dictionary(column)
         index: dict[Level, int] = {}
         cleaned = [self._clean(value) for value in raw]
+        if self._missing_codes:
+            cleaned = [None if self._is_missing_code(value) else value for value in cleaned]
         merged = [-1 if value is None else index.setdefault(value, len(index)) for value in cleaned]
         return list(index), np.array(merged, dtype=np.int32)[codes]
+
+    def _is_missing_code(self, value: Level | None) -> bool:
+        return value is not None and as_number(value, self.decimal) in self._missing_codes
 
     def _clean(self, value: object) -> Level | None:
         if isinstance(value, np.generic):

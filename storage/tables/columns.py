@@ -31,6 +31,8 @@ class ColumnFinder:
             valid = name.isdecimal() and 1 <= int(name) <= len(table.columns)
             return int(name) - 1 if valid else None
         found = self._exact.get(name) or self._loose.get(loosely(name), [])
+        # A nameless first column is called x1, and so may the first feature be.
+        found = [position for position in found if position not in table.unused] or found
         if len(found) > 1:
             raise _repeated(table, name)
         return found[0] if found else None
@@ -113,8 +115,7 @@ def _holds_categories(cells: CellReader, position: int) -> bool:
 
 def match_part(part: Table, first: Table, roles: Roles) -> Roles:
     """The roles that the first part of a source has, in a later part."""
-    widths = [len(table.columns) - len(table.unused) for table in (part, first)]
-    by_name = part.named and first.named
+    widths = [len(part.used), len(first.used)]
     if widths[0] != widths[1] or part.has_labels != first.has_labels:
         raise InputError(
             f"{part.name} has {widths[0]} columns or other arrays than {first.name}, which has "
@@ -125,11 +126,14 @@ def match_part(part: Table, first: Table, roles: Roles) -> Roles:
             f"{part.name} seems to have a header, but {first.name} has none. "
             "Correct its first line, or pass --header or --no-header."
         )
-    if not by_name:
+    if (part.columns, part.unused) == (first.columns, first.unused):
         return roles
     finder = ColumnFinder(part)
+    in_order = dict(zip(first.used, part.used, strict=True))
 
     def moved(position: int) -> int:
+        if not part.named and position in in_order:
+            return in_order[position]
         return finder.require(first.columns[position], f"the parts to match {first.name}")
 
     return Roles(
@@ -184,7 +188,7 @@ def _match_positions(
     table: Table, schema: Schema, options: ShardOptions
 ) -> tuple[list[int], int | None]:
     trained = schema.columns
-    present = [at for at in range(len(table.columns)) if at not in table.unused]
+    present = table.used
     width, features = len(present), len(trained.inputs)
     everything = [at for at in range(len(trained.names)) if at not in trained.unused]
     # Each layout lists what the columns would be, by their position in the training data.
@@ -212,17 +216,23 @@ def _match_positions(
 
 
 def _refuse_labels_as_feature(table: Table, schema: Schema, options: ShardOptions) -> None:
-    """Labelled rows that lack a feature are as wide as unlabelled ones that lack nothing."""
-    position = min(schema.columns.label or 0, len(table.columns) - 1)
+    """Labelled rows that lack a column are as wide as unlabelled ones that lack nothing."""
+    trained, used = schema.columns, table.used
+    features_before_label = sum(position < (trained.label or 0) for position in trained.inputs)
+    position = used[min(features_before_label, len(used) - 1)]
     values, codes = CellReader(table, options).distinct(table.sample[position])
     classes = {str(label) for label in schema.classes}
-    like_labels = len(values) > 1 and all(
-        str(value).removesuffix(".0") in classes for value in values
-    )
-    if like_labels and len(codes) >= 5 and not schema.feature_resembles_labels:
+    if not values or any(str(value).removesuffix(".0") not in classes for value in values):
+        return
+    if len(used) == len(trained.inputs) + 1:
         raise InputError(
-            f"{table.name} has {len(table.columns) - 1} columns beside the labels in "
-            f"{table.title(position)}, but the model takes {len(schema.columns.inputs)} features. "
+            f"{table.name}, {table.title(position)}: these could be labels, or the file could "
+            "have the column that training left out. Add a header, or name the labels with --label."
+        )
+    if len(values) > 1 and len(codes) >= 5 and not schema.feature_resembles_labels:
+        raise InputError(
+            f"{table.name} has {len(used) - 1} columns beside the labels in "
+            f"{table.title(position)}, but the model takes {len(trained.inputs)} features. "
             "Give the columns that it was trained on."
         )
 

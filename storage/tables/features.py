@@ -26,6 +26,8 @@ def narrowest_type(
 def _holds(dtype: np.dtype[Any], values: NDArray[Any]) -> bool:
     with np.errstate(invalid="ignore", over="ignore"):
         narrowed = values.astype(dtype)
+    if dtype.kind == "u" and values.dtype.kind == "f" and np.signbit(values).any():
+        return False  # A byte would turn -0.0 into 0.0 in some blocks and not in others.
     same = narrowed == values
     return bool(same.all() or (same | np.isnan(narrowed)).all())
 

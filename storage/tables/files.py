@@ -7,9 +7,9 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
@@ -25,6 +25,15 @@ SIGNATURES: dict[Format, bytes] = {
 LIBSVM_ROW = re.compile(r"[ \t]*[^\s#:,;]+([ \t]+(qid|-?\d+):[^\s:,;]+)+[ \t]*(#.*)?$")
 DAT_ROW = re.compile(r"[-+.\deE ,()\[\]=]+")
 SPARK_ROW = re.compile(r"\s*\(.*\[")
+
+PartReader = Callable[[Location], Iterator[Any]]
+# Gives what `in_turn` gives, and may send the reader to other processes to get it sooner.
+EachPart = Callable[[PartReader, Sequence[Location]], Generator[Any, None, None]]
+
+
+def in_turn(read: PartReader, files: Sequence[Location]) -> Generator[Any, None, None]:
+    for file in files:
+        yield from read(file)
 
 
 def find_parts(source: Location) -> list[Location]:
@@ -141,15 +150,17 @@ def file_format(file: Location, options: ShardOptions) -> Format | None:
     for _, lines in text_chunks(file, options, 2**16):
         rows = [line for line in lines if line.strip() and not line.startswith("#")][:100]
         if rows:
-            return options.format or _text_format(file, rows)
+            return options.format or _text_format(file, rows, options)
     return None
 
 
-def _text_format(file: Location, rows: list[str]) -> Format:
+def _text_format(file: Location, rows: list[str], options: ShardOptions) -> Format:
     # A LIBSVM row of zeros is its label alone.
     with_values = [row for row in rows if len(row.split(maxsplit=1)) > 1]
     if any(LIBSVM_ROW.match(row) for row in with_values[:5]):
         return "libsvm"
+    if options.decimal == "," or options.delimiter is not None:
+        return "text"
     # Other programs name any table .dat, so InAccel's rows are known by holding only numbers.
     is_dat = re.search(r"\.dat(\.\w+)?$", file.name.lower()) or SPARK_ROW.match(rows[0])
     return "dat" if is_dat and DAT_ROW.fullmatch(rows[0]) else "text"

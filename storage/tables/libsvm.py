@@ -1,14 +1,14 @@
 """LIBSVM files, parsed by scikit-learn a chunk at a time."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.cells import quoted
-from gatewright.storage.tables.files import text_chunks
+from gatewright.storage.tables.files import EachPart, text_chunks
 from gatewright.storage.tables.limits import MAX_FEATURES, check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.schema import Schema
@@ -17,30 +17,36 @@ from gatewright.storage.tables.table import Block, Table, numbered_columns, rows
 CHUNK_CHARACTERS = 2**22
 
 
-def open_libsvm(files: list[Location], options: ShardOptions, schema: Schema | None) -> list[Table]:
+def libsvm_opener(
+    files: list[Location], options: ShardOptions, schema: Schema | None, each_part: EachPart
+) -> Callable[[Location], Table]:
     """Parts share their columns: the training data's, or else all that the parts use."""
     first_index = None if schema is None else schema.first_index
     highest = 0
     if first_index is None:
         first_index = 1
-        for file in files:
-            for _, matrix, _ in _parsed_chunks(file, options, range(MAX_FEATURES + 1)):
-                first_index = int(matrix.indices.min(initial=first_index))
-                highest = int(matrix.indices.max(initial=highest))
+        for low, high in each_part(partial(_index_bounds, options), files):
+            first_index, highest = min(first_index, low), max(highest, high)
     width = highest + 1 - first_index if schema is None else len(schema.columns.inputs)
     check_feature_count(width, str(files[0]))
-    return [
-        Table(
-            name=str(file),
-            columns=numbered_columns(width, first_index),
-            named=False,
-            read=partial(_blocks, file, options, range(first_index, first_index + width)),
-            has_labels=True,
-            unit="line",
-            first_index=first_index,
-        )
-        for file in files
-    ]
+    return partial(_table, options, range(first_index, first_index + width))
+
+
+def _index_bounds(options: ShardOptions, file: Location) -> Iterator[tuple[int, int]]:
+    for _, matrix, _ in _parsed_chunks(file, options, range(MAX_FEATURES + 1)):
+        yield int(matrix.indices.min(initial=1)), int(matrix.indices.max(initial=0))
+
+
+def _table(options: ShardOptions, indices: range, file: Location) -> Table:
+    return Table(
+        name=str(file),
+        columns=numbered_columns(len(indices), indices.start),
+        named=False,
+        read=partial(_blocks, file, options, indices),
+        has_labels=True,
+        unit="line",
+        first_index=indices.start,
+    )
 
 
 def _blocks(

@@ -1,6 +1,5 @@
-"""The pass over training data that checks every cell and learns the classes, levels and type."""
+"""The pass over training data that learns its classes, levels and type from checked rows."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,19 +9,20 @@ from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.cells import CellReader
-from gatewright.storage.tables.columns import ColumnFinder, choose_roles, listed, match_part
-from gatewright.storage.tables.features import STORED_TYPES, FeatureLayout, narrowest_type
-from gatewright.storage.tables.limits import MAX_MAGNITUDE, check_feature_count
+from gatewright.storage.tables.checking import CheckedRows
+from gatewright.storage.tables.columns import ColumnFinder, choose_roles, listed
+from gatewright.storage.tables.features import STORED_TYPES, FeatureLayout
+from gatewright.storage.tables.limits import check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.schema import SourceColumns
 from gatewright.storage.tables.spool import Piece, Spool
-from gatewright.storage.tables.table import Block, Roles, Table, rows_per_block
+from gatewright.storage.tables.table import Table, rows_per_block
 from gatewright.storage.tables.text_layout import no_rows
 from gatewright.storage.tables.vocabulary import Classes, Codes, Levels
 
 
 class Scan:
-    """Read each part with `read`, then ask for the `columns` and the values that `fill` gaps."""
+    """`add` all rows in order, then ask for the `columns` and the values that `fill` gaps."""
 
     def __init__(
         self, first: Table, options: ShardOptions, spool: Spool, *, needs_labels: bool
@@ -42,83 +42,24 @@ class Scan:
         self.rows = self.dropped_rows = self.filled_cells = 0
         self.weighted: bool | None = None
 
-    def read(self, table: Table) -> Iterator[int]:
-        """Yields the number of rows read so far."""
-        roles = self.roles if table is self.first else match_part(table, self.first, self.roles)
-        cells = CellReader(table, self.options)
-        for block in table.read(*roles.wanted()):
-            piece = self._read_block(cells, block, roles)
-            self.dtype = narrowest_type(piece.numbers, self.dtype)
-            self.rows += len(piece.labels)
-            if table.resident:
-                self.spool.keep(piece)
-            else:
-                self.spool.append(piece._replace(numbers=piece.numbers.astype(self.dtype)))
-            yield self.rows + self.dropped_rows
-
-    def _read_block(self, cells: CellReader, block: Block, roles: Roles) -> Piece:
-        numbers = cells.numbers(block, roles.numeric)
-        categories = [cells.distinct(block.column(position)) for position in roles.categorical]
-        labels = block.labels if roles.label is None else block.column(roles.label)
-        unlabelled = np.full(len(block), np.nan)
-        classes, label_codes = cells.distinct(unlabelled if labels is None else labels)
-        weights = self._read_weights(cells, block, roles.weight)
-
-        gaps = cells.gaps(block, numbers, roles, [codes for _, codes in categories])
-        unusable = np.isnan(weights)
-        if labels is not None:
-            unusable |= label_codes < 0
-        if self.options.missing == "error" and unusable.any():
-            row = int(unusable.argmax())
-            what, at = (
-                ("weight", roles.weight) if np.isnan(weights[row]) else ("label", roles.label)
-            )
-            raise InputError(
-                f"{cells.table.place(block, row, at)}: the {what} is missing (empty, NA or NaN). "
-                "Fill it in, or pass --missing drop."
-            )
-        if self.options.missing == "drop":
-            unusable |= gaps > 0
-        self.dropped_rows += int(unusable.sum())
-        self.filled_cells += int(gaps[~unusable].sum())
-
-        kept = np.flatnonzero(~unusable)
-
-        def place(position: int | None, row: int) -> str:
-            return cells.table.place(block, int(kept[row]), position)
-
-        levels = np.empty((len(kept), len(categories)), dtype=np.int32)
-        for at, (values, codes) in enumerate(categories):
-            placer = partial(place, roles.categorical[at])
-            levels[:, at] = self.levels[at].add(values, codes[kept], placer)
-        label_codes = self.classes.add(classes, label_codes[kept], partial(place, roles.label))
-        return Piece(
-            numbers[kept] if unusable.any() else numbers, levels, label_codes, weights[kept]
-        )
-
-    def _read_weights(
-        self, cells: CellReader, block: Block, position: int | None
-    ) -> NDArray[np.float64]:
-        given = block.weights if position is None else cells.numbers(block, [position])[:, 0]
-        if self.weighted not in (None, given is not None):
-            raise InputError(f"{cells.table.name}: only some parts have weights. Give all or none.")
-        if position is not None and block.weights is not None:
-            raise InputError(f"{cells.table.name} has weights already. Leave out --weight.")
-        self.weighted = given is not None
-        if given is None:
-            return np.ones(len(block))
-        try:
-            weights = given.astype(np.float64)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"The weights of {cells.table.name} must be numbers.") from error
-        invalid = (weights < 0) | (weights > MAX_MAGNITUDE)
-        if invalid.any():
-            row = int(invalid.argmax())
-            raise InputError(
-                f"{cells.table.place(block, row, position)}: the weight {weights[row]:g} is "
-                "negative or infinite. Weights must be zero or more."
-            )
-        return weights
+    def add(self, rows: CheckedRows) -> None:
+        if self.weighted not in (None, rows.weights is not None):
+            raise InputError(f"{rows.source}: only some parts have weights. Give all or none.")
+        self.weighted = rows.weights is not None
+        count = len(rows.places)
+        levels = np.empty((count, len(self.levels)), dtype=np.int32)
+        for at, column in enumerate(rows.categories):
+            place = partial(rows.place, column)
+            levels[:, at] = self.levels[at].add(column.values, column.codes, place)
+        place = partial(rows.place, rows.labels)
+        labels = self.classes.add(rows.labels.values, rows.labels.codes, place)
+        weights = np.ones(count) if rows.weights is None else rows.weights
+        store = self.spool.keep if rows.resident else self.spool.append
+        store(Piece(rows.numbers, levels, labels, weights))
+        self.dtype = np.promote_types(self.dtype, rows.dtype)
+        self.rows += count
+        self.dropped_rows += rows.dropped_rows
+        self.filled_cells += rows.filled_cells
 
     def columns(self) -> tuple[SourceColumns, list[Codes]]:
         """The columns, and for each categorical one the index of each code among its levels."""

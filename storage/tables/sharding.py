@@ -1,8 +1,9 @@
 """Making a dataset: one pass reads and checks the source, and a second writes the shards."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,8 @@ from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.outputs import writing_folder
 from gatewright.storage.tables.arrays import Source
+from gatewright.storage.tables.checking import RowChecker
+from gatewright.storage.tables.columns import listed
 from gatewright.storage.tables.dataset import (
     MANIFEST,
     Dataset,
@@ -20,11 +23,12 @@ from gatewright.storage.tables.dataset import (
     require_two_classes,
 )
 from gatewright.storage.tables.features import FeatureLayout, narrowest_type
+from gatewright.storage.tables.files import EachPart, in_turn
 from gatewright.storage.tables.manifest import ColumnStatistics, Manifest
 from gatewright.storage.tables.options import DEFAULT_OPTIONS, ShardOptions
 from gatewright.storage.tables.scan import Scan
 from gatewright.storage.tables.schema import INHERITED_OPTIONS, Level, Schema, SourceColumns
-from gatewright.storage.tables.sources import open_tables, source_files, source_name
+from gatewright.storage.tables.sources import Parts, open_tables, source_files, source_name
 from gatewright.storage.tables.spool import Spool
 from gatewright.storage.tables.store import choose_shard_rows, store_shards
 from gatewright.storage.tables.table import Table
@@ -39,14 +43,15 @@ def write_dataset(
     *,
     overwrite: bool = False,
     progress: Progress | None = None,
+    each_part: EachPart = in_turn,
 ) -> Dataset:
-    """Shard a source for training. `progress` counts rows."""
+    """Shard a source for training. `progress` counts rows, and `each_part` reads its files."""
     name = source_name(source)
     if is_dataset(source):
         Dataset.open(name)
         raise InputError(f"{name} is a dataset already. Train on it, or shard its source again.")
     return write_tables(
-        open_tables(source, options),
+        partial(open_tables, source, options, each_part=each_part),
         Location(location),
         options,
         name=name,
@@ -54,11 +59,12 @@ def write_dataset(
         overwrite=overwrite,
         for_training=True,
         progress=progress,
+        each_part=each_part,
     )
 
 
 def write_tables(
-    tables: Iterator[Table],
+    open_source: Callable[[], Iterable[Table]],
     target: Location,
     options: ShardOptions,
     *,
@@ -68,17 +74,26 @@ def write_tables(
     for_training: bool,
     progress: Progress | None = None,
     provenance: Mapping[str, Any] | None = None,
+    each_part: EachPart = in_turn,
 ) -> Dataset:
     output = writing_folder(
         target, manifest=MANIFEST, kind="dataset", overwrite=overwrite, sources=sources
     )
     with output as folder, closing(Spool(folder.local_path)) as spool:
-        first = next(tables)
+        source = open_source()
+        first, tables = _first_with_rows(iter(source))
         scan = Scan(first, options, spool, needs_labels=for_training)
-        for table in chain([first], tables):
-            for rows in scan.read(table):
+        checker = RowChecker(first, scan.roles, options)
+        if isinstance(source, Parts) and len(source.files) > 1:
+            blocks = each_part(partial(checker.portable().read_file, source.open), source.files)
+        else:
+            blocks = (block for table in tables for block in checker.read(table))
+        total = first.rows if first.name == name else None
+        with closing(blocks):
+            for block in blocks:
+                scan.add(block)
                 if progress is not None:
-                    progress(rows, first.rows if table is first and first.name == name else None)
+                    progress(scan.rows + scan.dropped_rows, total)
         scan.require_rows(name)
         manifest = _write_shards(scan, folder, dict(provenance or {}))
         if manifest.total_weight == 0:
@@ -89,6 +104,16 @@ def write_tables(
     if progress is not None:
         progress(scan.rows + scan.dropped_rows, scan.rows + scan.dropped_rows)
     return Dataset(target, manifest)
+
+
+def _first_with_rows(tables: Iterator[Table]) -> tuple[Table, Iterator[Table]]:
+    """That table, and all of them. A part that is only a header cannot tell text from numbers."""
+    opened = []
+    for table in tables:
+        opened.append(table)
+        if not table.sample or len(table.sample[0]):
+            break
+    return opened[-1], chain(opened, tables)
 
 
 def _write_shards(scan: Scan, folder: Location, provenance: dict[str, Any]) -> Manifest:
@@ -128,7 +153,7 @@ def _write_shards(scan: Scan, folder: Location, provenance: dict[str, Any]) -> M
         weighted=bool(scan.weighted),
         shard_rows=shard_rows,
         dropped_rows=scan.dropped_rows,
-        notes=scan.notes(columns),
+        notes=scan.notes(columns) + _feature_notes(schema, stored.statistics, scan.rows),
         provenance=provenance,
         class_counts=stored.class_counts,
         class_weights=stored.class_weights,
@@ -136,6 +161,23 @@ def _write_shards(scan: Scan, folder: Location, provenance: dict[str, Any]) -> M
         statistics=stored.statistics,
         shards=stored.shards,
     )
+
+
+def _feature_notes(schema: Schema, statistics: ColumnStatistics, rows: int) -> list[str]:
+    low, high = statistics.minimum, statistics.maximum
+    # The range and the variance of the numbers from 1 to `rows`, in any order.
+    counts_rows = (high - low == rows - 1) & np.isclose(statistics.std**2, rows * (rows + 1) / 12)
+    doubts = {
+        "Check these features, which number the rows as an identifier does: {}. "
+        "--ignore leaves a column out.": counts_rows & (rows >= 20),
+        "Values beyond 2^53 are rounded to about 16 digits in {}. "
+        "If their last digits matter, subtract an offset first.": np.maximum(high, -low) >= 2**53,
+    }
+    return [
+        note.format(listed([schema.feature_names[at] for at in np.flatnonzero(features)], 8))
+        for note, features in doubts.items()
+        if features.any()
+    ]
 
 
 def _resembles_labels(

@@ -1,7 +1,8 @@
 """Opening any source as tables, one for each of its parts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,31 @@ from gatewright.storage.tables.arrays import Arrays, Source, open_arrays
 from gatewright.storage.tables.binary import StoredArray, open_array, open_npz
 from gatewright.storage.tables.cells import as_number, clean_text
 from gatewright.storage.tables.dataset import is_dataset
-from gatewright.storage.tables.files import binary_format, file_format, find_parts, text_chunks
-from gatewright.storage.tables.libsvm import open_libsvm
+from gatewright.storage.tables.files import (
+    EachPart,
+    binary_format,
+    file_format,
+    find_parts,
+    in_turn,
+    text_chunks,
+)
+from gatewright.storage.tables.libsvm import libsvm_opener
 from gatewright.storage.tables.options import Format, ShardOptions
 from gatewright.storage.tables.schema import Schema
 from gatewright.storage.tables.table import Block, Table
 from gatewright.storage.tables.text import open_text
 from gatewright.storage.tables.text_layout import no_rows
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Files that can be opened in any order, and in any process."""
+
+    files: list[Location]
+    open: Callable[[Location], Table]
+
+    def __iter__(self) -> Iterator[Table]:
+        return map(self.open, self.files)
 
 
 def source_files(source: Source, labels: object = None) -> list[Location]:
@@ -36,19 +55,25 @@ def source_name(source: Source) -> str:
 
 
 def open_tables(
-    source: Source, options: ShardOptions, schema: Schema | None = None
-) -> Iterator[Table]:
+    source: Source,
+    options: ShardOptions,
+    schema: Schema | None = None,
+    each_part: EachPart = in_turn,
+) -> Iterable[Table]:
     """At least one table. `schema` is the training data's, when this is further data."""
+    tables: Iterable[Table]
     if isinstance(source, Arrays):
-        tables = iter([open_arrays(source)])
+        tables = [open_arrays(source)]
     else:
-        tables = _open_files(Location(source), options, schema)
+        tables = _open_files(Location(source), options, schema, each_part)
     if options.labels is None:
         return tables
     return _with_labels(tables, Location(options.labels), options, source_name(source))
 
 
-def _open_files(source: Location, options: ShardOptions, schema: Schema | None) -> Iterator[Table]:
+def _open_files(
+    source: Location, options: ShardOptions, schema: Schema | None, each_part: EachPart
+) -> Parts:
     kinds = {file: kind for file in find_parts(source) if (kind := file_format(file, options))}
     if not kinds:
         raise no_rows(str(source))
@@ -56,17 +81,16 @@ def _open_files(source: Location, options: ShardOptions, schema: Schema | None) 
     if len(examples) > 1:
         found = " and ".join(f"{kind} ({name})" for kind, name in examples.items())
         raise InputError(f"{source} mixes {found} files. Name one kind with a pattern like *.csv.")
-    if "libsvm" in examples:
-        yield from open_libsvm(list(kinds), options, schema)
-        return
+    files, (kind,) = list(kinds), examples
+    if kind == "libsvm":
+        return Parts(files, libsvm_opener(files, options, schema, each_part))
     known_names = {options.label or "", options.weight or "", *options.ignore, *options.categorical}
     if schema is not None and schema.columns.named:
         known_names.update(schema.columns.names)
-    for file, kind in kinds.items():
-        yield _open_file(file, kind, options, known_names - {""})
+    return Parts(files, partial(_open_file, kind, options, known_names - {""}))
 
 
-def _open_file(file: Location, kind: Format, options: ShardOptions, names: set[str]) -> Table:
+def _open_file(kind: Format, options: ShardOptions, names: set[str], file: Location) -> Table:
     if kind == "parquet":
         from gatewright.storage.tables.parquet import open_parquet
 
@@ -79,7 +103,7 @@ def _open_file(file: Location, kind: Format, options: ShardOptions, names: set[s
 
 
 def _with_labels(
-    tables: Iterator[Table], file: Location, options: ShardOptions, source: str
+    tables: Iterable[Table], file: Location, options: ShardOptions, source: str
 ) -> Iterator[Table]:
     labels = _read_labels(file, options)
     used = 0

@@ -60,6 +60,10 @@ class Table:
     first_index: int | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def used(self) -> list[int]:
+        return [position for position in range(len(self.columns)) if position not in self.unused]
+
     def title(self, position: int) -> str:
         return f"column {self.columns[position]!r}" if self.named else f"column {position + 1}"
 

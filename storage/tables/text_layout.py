@@ -157,14 +157,25 @@ def _is_header(
     if any(sum(map(looks_numeric, column)) > len(column) / 2 for column in columns):
         # A lone text amid numbers is more likely a stray cell, which is then named as one.
         return len(texts) > 1 or texts[0] in (0, len(first) - 1)
-    # pandas numbers unnamed columns from 0, and years make names too.
-    numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 9]
-    counting = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    if counting and len(numbers) + len(texts) + first.count("") == len(first):
-        new_text = any(first[at] not in column for at, column in zip(texts, columns, strict=True))
-        if (new_text and len(below) > 9) or (not texts and numbers[0] == 0 and len(numbers) > 2):
-            raise InputError(
-                f"{source}: the first row ({', '.join(first[:4])}, ...) could be column names or "
-                "data. Pass --header or --no-header."
-            )
+    if _could_be_numbered_header(first, below, texts):
+        raise InputError(
+            f"{source}: the first row ({', '.join(first[:4])}, ...) could be column names or "
+            "data. Pass --header or --no-header."
+        )
     return False
+
+
+def _could_be_numbered_header(first: Row, below: list[Row], texts: list[int]) -> bool:
+    """pandas numbers unnamed columns from 0, and years make names too."""
+    numbers = [int(cell) for cell in first if cell.isdecimal() and len(cell) < 9]
+    if not numbers or len(numbers) + len(texts) + first.count("") < len(first):
+        return False
+    if numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        return False
+    from_zero = not texts and numbers[0] == 0
+    if from_zero and len(numbers) > 2:
+        return True
+    # A shorter count is common in data too, so some cell must also be unlike those below it.
+    telling = range(len(first)) if from_zero and len(numbers) == 2 else texts
+    unlike = any(all(row[at : at + 1] != [first[at]] for row in below) for at in telling)
+    return unlike and len(below) > 9 and (len(numbers) > 1 or numbers == [0])

@@ -41,7 +41,7 @@ def write_batches(
             raise InputError(f"There are no rows to write to {target}. Check the input.")
 
     return write_tables(
-        tables(),
+        tables,
         target,
         ShardOptions(shard_rows=shard_rows),
         name=str(target),

@@ -59,6 +59,7 @@ def test_incomplete_rows_keep_their_place(bench, schema, rule):
         ("size,colour\n1,pink\n", "line 2, column 'colour': training saw only .* not 'pink'"),
         ("size,colour\n1,red\nNA,red\n", "line 3, column 'size': the value is missing"),
         ("size,colour\n", "is empty"),
+        ("5,red,20\n7,blue,10\n", "column 3: these could be labels.*--label"),
         ("1,2,3,4,5\n", "has 5 columns, but the model takes 2"),
     ],
 )
@@ -72,6 +73,12 @@ def test_a_label_is_not_taken_for_a_lost_feature(bench):
     assert bench.read("5,7\n6,8\n" * 5, schema)[0].labels is None
     with pytest.raises(InputError, match="1 columns beside the labels"):
         bench.read("0,7\n1,8\n" * 5, schema)
+
+
+def test_row_names_are_not_confused_with_a_feature_called_x1(bench):
+    content = '"","x1","y"\n"1",5,0\n"2",6,1\n'
+    (batch,) = bench.read(content, schema_of(bench, content, label="y"))
+    assert batch.rows.tolist() == [[5], [6]]
 
 
 def test_libsvm_keeps_the_training_columns(bench):

@@ -108,6 +108,20 @@ def test_parts_are_matched_by_name(bench):
         bench.shard(parts, label="y")
 
 
+def test_a_part_may_lack_rows_or_the_header_or_row_names(bench):
+    bench.file(",y,a,b\n", "parts/1.csv")
+    bench.file(",y,a,b\n7,0,2,red\n", "parts/2.csv")
+    bench.file("1,3,blue\n", "parts/3.csv")
+    dataset = bench.shard(bench.folder / "parts", label="y")
+    assert (stored_rows(dataset).tolist(), stored_labels(dataset)) == ([[2, 1], [3, 0]], [0, 1])
+
+
+def test_negative_zero_is_kept_wherever_a_part_ends(bench):
+    bench.file("0,-0.0\n", "parts/1.csv")
+    bench.file("1,0.5\n", "parts/2.csv")
+    assert repr(stored_rows(bench.shard(bench.folder / "parts")).tolist()) == "[[-0.0], [0.5]]"
+
+
 def test_a_url_is_a_source(bench):
     bench.file(gzip.compress(b"0,1\n1,2\n"), "served.csv.gz")
     handler = partial(SimpleHTTPRequestHandler, directory=bench.folder)
@@ -155,6 +169,7 @@ MISTAKES = [
     (Arrays(np.eye(2) * 1j, [0, 1]), "real numbers"),
     (Arrays(pd.DataFrame({"a": [1, 2, "x"]}), [0, 1, 1]), "row 3, column 'a': 'x' is not a"),
     (Arrays(pd.DataFrame({"a": 1, "t": pd.to_datetime([0, 1])}), [0, 1]), "--ignore 't'"),
+    (Arrays(pd.DataFrame({"a": pd.Categorical(range(10_001))}), [0] * 10_001), "10,000 levels"),
     (Arrays(np.ones((50_001, 1)), np.arange(50_001)), "limit of 50,000 classes"),
 ]
 
@@ -175,15 +190,40 @@ def test_a_bad_option_is_named(option):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "shape", "classes"),
+    ("name", "delimiter", "label", "categorical", "shape"),
     [
-        ("ucla_admissions.csv", {"label": "admit", "categorical": "rank"}, (400, 5), [0, 1]),
-        ("winequality-red.csv", {"label": "quality"}, (1599, 11), [3, 4, 5, 6, 7, 8]),
-        ("penguins.csv", {"label": "sex", "missing": "drop"}, (333, 9), ["female", "male"]),
-        ("heart_scale", {}, (270, 13), [-1, 1]),
-        ("sample_libsvm_data.txt", {}, (100, 692), [0, 1]),
+        ("ucla_admissions.csv", ",", "admit", ["rank"], (400, 5)),
+        ("winequality-red.csv", ";", "quality", [], (1599, 11)),
+        ("penguins.csv", ",", "species", ["island", "sex"], (333, 8)),
     ],
 )
-def test_public_tables(bench, public_data, name, options, shape, classes):
-    dataset = bench.shard(public_data / "tables" / name, **options)
-    assert (stored_rows(dataset).shape, dataset.schema.classes) == (shape, classes)
+def test_public_tables_read_as_in_pandas(
+    bench, public_data, name, delimiter, label, categorical, shape
+):
+    file = public_data / "tables" / name
+    frame = pd.read_csv(file, sep=delimiter).dropna()
+    labels = frame.pop(label)
+    expected = pd.get_dummies(frame, columns=categorical, prefix_sep="=", drop_first=True)
+    declared = [column for column in categorical if frame[column].dtype.kind == "i"]
+    dataset = bench.shard(file, label=label, categorical=declared, missing="drop")
+    assert stored_rows(dataset).shape == expected.shape == shape
+    np.testing.assert_array_equal(stored_rows(dataset), expected[dataset.schema.feature_names])
+    assert stored_labels(dataset) == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("heart_scale", (270, 13)),
+        ("sample_libsvm_data.txt", (100, 692)),
+        ("sample_multiclass_classification_data.txt", (150, 4)),
+    ],
+)
+def test_public_libsvm_files_read_as_in_scikit_learn(bench, public_data, name, shape):
+    from sklearn.datasets import load_svmlight_file
+
+    rows, labels = load_svmlight_file(public_data / "tables" / name)
+    dataset = bench.shard(public_data / "tables" / name)
+    assert rows.shape == shape
+    np.testing.assert_array_equal(stored_rows(dataset), rows.toarray())
+    assert stored_labels(dataset) == labels.tolist()

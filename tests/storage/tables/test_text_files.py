@@ -1,6 +1,7 @@
 import bz2
 import gzip
 
+import pandas as pd
 import pytest
 
 from gatewright.storage.errors import InputError
@@ -77,6 +78,8 @@ MISTAKES = [
     (CLEAN.encode("utf-16-le"), "not utf-8 text.*--encoding"),
     (gzip.compress(CLEAN.encode())[:-12], "cut short"),
     ("0,1,2\n5,5,1\n7,7,0\n", "--header or --no-header"),
+    ("0,1\n" + "0,0.5\n1,2.5\n" * 5, r"\(0, 1, \.\.\.\) could be column names"),
+    ("kind,0\n" + "a,0.5\nb,x\n", "line 3, column '0': 'x' is not a number"),
 ]
 
 
@@ -174,6 +177,31 @@ def test_missing_markers_can_be_replaced(bench):
     dataset = bench.shard(content, label="y", missing="mean", missing_markers="-999")
     assert stored_labels(dataset) == ["NA", "EU", "EU"]
     assert stored_rows(dataset).tolist() == [[1], [2], [3]]
+
+
+def test_a_marker_that_is_a_number_counts_however_it_is_written(bench):
+    content = "y,x,rank\n0,1,1\n1,-999.0,2\n1,3,2\n0,4,-999.0\n-999.0,5,1\n"
+    pd.read_csv(bench.file(content)).to_parquet(bench.folder / "typed")
+    options = {"label": "y", "categorical": "rank", "missing": "drop", "missing_markers": "-999"}
+    for source in (content, bench.folder / "typed"):
+        dataset = bench.shard(source, **options)
+        assert (stored_rows(dataset).tolist(), stored_labels(dataset)) == ([[1, 0], [3, 1]], [0, 1])
+
+
+def test_a_row_of_data_may_look_like_a_numbered_header(bench):
+    assert bench.shard("0,1\n1,2\n" * 10).manifest.rows == 20
+
+
+def test_decimal_commas_in_a_dat_file_are_not_separators(bench):
+    dataset = bench.shard(bench.file("0 1,5\n1 2,25\n", "rows.dat"), decimal=",", delimiter="space")
+    assert stored_rows(dataset).tolist() == [[1.5], [2.25]]
+
+
+def test_row_numbers_and_rounded_integers_among_features_are_noted(bench):
+    lines = [f"{n % 2},{n * 7 % 30},{2**53 + n},{n // 29 * 29}\n" for n in range(30)]
+    identifier, rounded = bench.shard("y,id,time,x\n" + "".join(lines), label="y").manifest.notes
+    assert "number the rows as an identifier does: 'id'." in identifier
+    assert "rounded to about 16 digits in 'time'." in rounded
 
 
 def test_likely_slips_among_labels_are_noted(bench):

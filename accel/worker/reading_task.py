@@ -1,0 +1,34 @@
+"""A worker's part in sharding: reading one file of a source, a block for each call."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gatewright.accel.worker.binding import BoundDevice
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.files import PartReader
+
+
+class UnseenPartError(InputError):
+    """The worker does not see the file that the driver sees."""
+
+
+class ReadingTask:
+    """Both methods answer with the next item, or with None after the last."""
+
+    def __init__(self, _: BoundDevice) -> None:
+        self._items: Iterator[Any] = iter(())
+
+    def start(self, read: PartReader, file: Location, size: int) -> Any:
+        try:
+            found = file.size()
+            file.open().close()
+        except InputError as error:
+            raise UnseenPartError(str(error).rpartition(". ")[0]) from error
+        if found != size:
+            raise UnseenPartError(f"{file} has {found:,} bytes there, not {size:,}")
+        self._items = read(file)
+        return self.advance()
+
+    def advance(self) -> Any:
+        return next(self._items, None)

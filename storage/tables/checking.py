@@ -1,0 +1,148 @@
+"""Checking the cells of training data. Each block stands alone, so any worker can do it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gatewright.storage.errors import InputError
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.cells import CellReader
+from gatewright.storage.tables.columns import match_part
+from gatewright.storage.tables.features import narrowest_type
+from gatewright.storage.tables.limits import MAX_MAGNITUDE
+from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.schema import Level
+from gatewright.storage.tables.table import Block, Roles, Table
+
+
+class Coded(NamedTuple):
+    """A column's different values in one block, and each row's index among them, or -1."""
+
+    values: list[Level]
+    codes: NDArray[np.int32]
+    # None for labels that are not a column.
+    title: str | None
+
+
+@dataclass(frozen=True)
+class CheckedRows:
+    """The rows of a block that are kept."""
+
+    source: str
+    unit: str
+    places: Sequence[int]
+    numbers: NDArray[Any]
+    # The narrowest that holds `numbers`. They have it already, unless they are the caller's own.
+    dtype: np.dtype[Any]
+    resident: bool
+    categories: list[Coded]
+    labels: Coded
+    weights: NDArray[np.float64] | None
+    dropped_rows: int
+    filled_cells: int
+
+    def place(self, column: Coded, row: int) -> str:
+        where = f"{self.source}, {self.unit} {self.places[row]}"
+        return where if column.title is None else f"{where}, {column.title}"
+
+
+@dataclass(frozen=True)
+class RowChecker:
+    """Reads each part of a source with the roles that its columns have in `first`."""
+
+    first: Table
+    roles: Roles
+    options: ShardOptions
+
+    def portable(self) -> Self:
+        """Without the first part's cells and reader, which a worker has no use for."""
+        return replace(self, first=replace(self.first, read=_no_blocks, sample={}))
+
+    def read_file(
+        self, open_part: Callable[[Location], Table], file: Location
+    ) -> Iterator[CheckedRows]:
+        return self.read(open_part(file))
+
+    def read(self, table: Table) -> Iterator[CheckedRows]:
+        roles = self.roles if table is self.first else match_part(table, self.first, self.roles)
+        cells = CellReader(table, self.options)
+        for block in table.read(*roles.wanted()):
+            yield self._check(cells, block, roles)
+
+    def _check(self, cells: CellReader, block: Block, roles: Roles) -> CheckedRows:
+        table = cells.table
+        numbers = cells.numbers(block, roles.numeric)
+        categories = [
+            Coded(*cells.distinct(block.column(position)), table.title(position))
+            for position in roles.categorical
+        ]
+        given = block.labels if roles.label is None else block.column(roles.label)
+        labels = Coded(
+            *cells.distinct(np.full(len(block), np.nan) if given is None else given),
+            None if roles.label is None else table.title(roles.label),
+        )
+        weights = _read_weights(cells, block, roles.weight)
+        gaps = cells.gaps(block, numbers, roles, [column.codes for column in categories])
+
+        unusable = gaps > 0 if self.options.missing == "drop" else np.zeros(len(block), dtype=bool)
+        if given is not None:
+            unusable |= self._allowed(labels.codes < 0, "label", table, block, roles.label)
+        if weights is not None:
+            unusable |= self._allowed(np.isnan(weights), "weight", table, block, roles.weight)
+        kept = ~unusable
+        places = block.places
+        if unusable.any():
+            numbers, places = numbers[kept], np.asarray(places)[kept].tolist()
+        dtype = narrowest_type(numbers)
+        return CheckedRows(
+            source=table.name,
+            unit=table.unit,
+            places=places,
+            numbers=numbers if table.resident else numbers.astype(dtype),
+            dtype=dtype,
+            resident=table.resident,
+            categories=[column._replace(codes=column.codes[kept]) for column in categories],
+            labels=labels._replace(codes=labels.codes[kept]),
+            weights=None if weights is None else weights[kept],
+            dropped_rows=int(unusable.sum()),
+            filled_cells=int(gaps[kept].sum()),
+        )
+
+    def _allowed(
+        self, missing: NDArray[np.bool_], what: str, table: Table, block: Block, at: int | None
+    ) -> NDArray[np.bool_]:
+        if self.options.missing == "error" and missing.any():
+            raise InputError(
+                f"{table.place(block, int(missing.argmax()), at)}: the {what} is missing (empty, "
+                "NA or NaN). Fill it in, or pass --missing drop."
+            )
+        return missing
+
+
+def _no_blocks(*_: Sequence[int]) -> Iterator[Block]:
+    return iter(())
+
+
+def _read_weights(
+    cells: CellReader, block: Block, position: int | None
+) -> NDArray[np.float64] | None:
+    if position is not None and block.weights is not None:
+        raise InputError(f"{cells.table.name} has weights already. Leave out --weight.")
+    given = block.weights if position is None else cells.numbers(block, [position])[:, 0]
+    if given is None:
+        return None
+    try:
+        weights = given.astype(np.float64)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The weights of {cells.table.name} must be numbers.") from error
+    invalid = (weights < 0) | (weights > MAX_MAGNITUDE)
+    if invalid.any():
+        row = int(invalid.argmax())
+        raise InputError(
+            f"{cells.table.place(block, row, position)}: the weight {weights[row]:g} is "
+            "negative or infinite. Weights must be zero or more."
+        )
+    return weights

@@ -1,0 +1,156 @@
+"""Parts read by real workers must give the bytes and the errors that one process gives."""
+
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gatewright.flows import InputError, shard, sharding, train
+from gatewright.flows.cluster import connection
+from gatewright.flows.cluster.connection import open_cluster
+from gatewright.flows.cluster.parts import read_on_workers
+from gatewright.flows.monitor import Monitor
+from gatewright.flows.options import Compute
+from gatewright.storage.locations import Location
+from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.files import text_chunks
+from gatewright.storage.tables.options import ShardOptions
+
+QUIET = {"track": False, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with open_cluster(Compute(device="reference", workers=3)) as started:
+        started.client.wait_for_workers(3, timeout=120)
+        yield started
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(sharding, "BYTES_TO_USE_WORKERS", 0)
+
+
+def write_parts(folder, *contents):
+    folder.mkdir(exist_ok=True)
+    for number, content in enumerate(contents):
+        (folder / f"part-{number}").write_text(content)
+    return folder
+
+
+def mixed_frames():
+    """The first is the largest, so that others finish before it. Later ones bring news."""
+    random = np.random.default_rng(0)
+    for number, rows in enumerate([60_000, 1, 0, 700, 30, 5, 9, 400]):
+        frame = pd.DataFrame(
+            {
+                "y": random.choice(["b", "a", "B"][: 1 + number], rows),
+                "x": random.integers(0, 200, rows) / [1, 1, 1, 2, 10][number % 5],
+                "colour": random.choice(["red", "green", "blue"][: 1 + number // 3], rows),
+                "w": random.uniform(size=rows),
+            }
+        )
+        frame = frame.mask(random.uniform(size=frame.shape) < 0.02)
+        yield frame.iloc[:, ::-1] if number % 2 else frame
+
+
+def stored_files(folder):
+    return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def both_ways(cluster, parts, **options):
+    """The files of the dataset that this process makes, and of the one that the workers make."""
+    outputs = [parts.with_name("alone"), parts.with_name("shared")]
+    for output, used in zip(outputs, [None, cluster], strict=True):
+        target, reading = Location(output), ShardOptions(**options)
+        sharding.shard_table(parts, target, reading, False, Monitor(), used)
+    return [stored_files(output) for output in outputs]
+
+
+@pytest.mark.parametrize(("kind", "missing"), [("csv", "mean"), ("parquet", "drop")])
+def test_workers_make_the_same_bytes(cluster, tmp_path, kind, missing):
+    parts = write_parts(tmp_path / "parts")
+    for number, frame in enumerate(mixed_frames()):
+        getattr(frame, f"to_{kind}")(parts / f"part-{number}")
+    alone, shared = both_ways(cluster, parts, label="y", weight="w", missing=missing)
+    assert len(alone) > 20
+    assert shared == alone
+
+
+def test_libsvm_parts_share_the_columns_that_any_of_them_uses(cluster, tmp_path):
+    parts = write_parts(tmp_path / "parts", "1 2:5\n", "-1 3:7\n1 0:4\n")
+    alone, shared = both_ways(cluster, parts)
+    assert shared == alone
+    rows = Dataset.open(tmp_path / "shared").read_shard(0).rows
+    assert rows.tolist() == [[0, 0, 5, 0], [0, 0, 0, 7], [4, 0, 0, 0]]
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [("1,2x", "column 'x': '2x' is not a number"), ("0.5,2", "column 'y': the label '0.5'")],
+)
+def test_the_first_mistake_is_named_though_a_later_is_found_sooner(
+    cluster, tmp_path, last, message
+):
+    slow = "y,x\n" + "0,1\n" * 200_000 + last
+    parts = write_parts(tmp_path / "parts", "y,x\n0,1\n", slow, "y,x\n1,oops\n")
+    with pytest.raises(InputError, match=f"part-1, line 200002, {message}"):
+        shard(parts, tmp_path / "out", label="y", client=cluster.client, **QUIET)
+    assert list(tmp_path.iterdir()) == [parts]
+    jobs = cluster.client.run(lambda dask_worker: len(dask_worker.extensions["gatewright"].jobs))
+    assert set(jobs.values()) == {0}
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("command", ["shard", "train"])
+def test_a_worker_that_cannot_see_a_part_is_named(cluster, tmp_path, command):
+    # Each process has a memory file system of its own.
+    parts = Location(f"memory://{tmp_path.name}")
+    for name in "ab":
+        (parts / name).write_bytes(b"0,1\n1,2\n")
+    where = {"client": cluster.client, **QUIET}
+    commands = {
+        "shard": lambda: shard(str(parts), tmp_path / "out", **where),
+        "train": lambda: train(str(parts), out=tmp_path / "out", device="reference", **where),
+    }
+    with pytest.raises(InputError, match=rf"Worker local-\d .* cannot see a part: .*{parts}/[ab]"):
+        commands[command]()
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_small_source_starts_no_worker(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(connection, "open_cluster", lambda *given: started.append(given))
+    parts = write_parts(tmp_path / "parts", "0,1\n", "1,2\n")
+    assert shard(parts, tmp_path / "out", workers=2, **QUIET)["rows"] == 2
+    assert not started
+
+
+def test_blocks_that_come_early_wait_on_disk(cluster, tmp_path):
+    parts = write_parts(tmp_path / "parts", *[("x" * 99_999 + "\n") * 200] * 3)
+    read = partial(text_chunks, options=ShardOptions(), size=2**18)
+    tracemalloc.start()
+    chunks = read_on_workers(cluster, Monitor(), tmp_path, read, Location(parts).files())
+    lines = sum(len(lines) for _, lines in chunks)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert lines == 600
+    assert peak < 15e6  # One part has 20e6.
+
+
+def test_a_lost_worker_costs_no_rows_and_repeats_none(cluster, tmp_path):
+    """Last, because it leaves the cluster with one worker."""
+    expected = [f"{part}:{line}" for part in range(4) for line in range(100)]
+    contents = ["\n".join(expected[start : start + 100]) for start in range(0, 400, 100)]
+    files = Location(write_parts(tmp_path / "parts", *contents)).files()
+    read, monitor, found = partial(text_chunks, options=ShardOptions(), size=1), Monitor(), []
+    for _, lines in read_on_workers(cluster, monitor, tmp_path, read, files):
+        found += lines
+        if len(found) == 10:
+            for worker in cluster.local_workers[:2]:
+                worker.process.kill()
+    assert found == expected
+    assert sum("out of the job" in warning for warning in monitor.warnings) == 2
