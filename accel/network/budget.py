@@ -60,7 +60,9 @@ def plan_budget(
     limit = min(largest_pool // plan.pool_bytes, LARGEST_BATCH)
     most = batch_size_for(memory_bytes, per_image, fixed_bytes=weights, limit=limit)
     if batch_size is None:
-        batch_size = min(most, efficient_batch_size(target, plan.pool_bytes, weights))
+        # A device is kept busy by the number of values, whatever their width.
+        as_floats = (size * FLOAT_BYTES // value_bytes for size in (plan.pool_bytes, weights))
+        batch_size = min(most, efficient_batch_size(target, *as_floats))
     elif batch_size > most:
         raise InputError(
             f"A batch of {batch_size:,} images does not fit on {runtime.device}. "

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gatewright.accel.network.budget import INPUT_BUFFERS, plan_budget
 from gatewright.accel.network.interface import NetworkEngine
+from gatewright.accel.network.upload import Uploader
 from gatewright.accel.opencl import Runtime
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl import layout, moves
@@ -62,8 +63,7 @@ class OpenCLEngine(NetworkEngine):
         self._pool = runtime.allocate(self.batch_size * self._budget.plan.pool_bytes)
         input_bytes = self.batch_size * self._budget.sizes[network.input]
         self._inputs = [runtime.allocate(input_bytes) for _ in range(INPUT_BUFFERS)]
-        with runtime.explaining("open a second queue"):
-            self._upload_queue = cl.CommandQueue(runtime.context)
+        self._uploader = Uploader(runtime)
         self.steps = [
             self._prepare(layer.output, launch)
             for layer in network.layers
@@ -101,14 +101,12 @@ class OpenCLEngine(NetworkEngine):
         # Nothing else refers to the weights, so each buffer is freed with its step.
         self.steps.clear()
         self._entrances.clear()
+        self._uploader.close()
         for buffer in (self._pool, *self._inputs):
             buffer.release()
 
     def _upload(self, number: int, batch: NDArray[Any]) -> None:
-        """On a queue of its own, so that the device goes on computing meanwhile."""
-        with self._runtime.explaining("take a batch of images"):
-            cl.enqueue_copy(self._upload_queue, self._inputs[number % INPUT_BUFFERS], batch)
-            self._upload_queue.finish()
+        self._uploader.write(self._inputs[number % INPUT_BUFFERS], batch)
 
     def _entrances_for(self, scaling: PixelScaling | None) -> list[Step]:
         """For each input buffer, the step from it to the network's input."""

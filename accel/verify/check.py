@@ -30,7 +30,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return self.error < self.limit
+        return self.error <= self.limit
 
 
 @dataclass(frozen=True)

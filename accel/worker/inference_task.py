@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.accel.network.check import check_network_device
+from gatewright.accel.network.check import check_device_for
 from gatewright.accel.network.engine import PixelScaling, open_network
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.kernels.network.graph import Floats, Network
@@ -57,13 +57,14 @@ class InferenceTask:
         self._plan = plan
         self._loader = Loader(plan.framing, plan.witnesses, bound.cores, plan.images)
         try:
-            check_network_device(bound.device, bound.runtime)
+            check_device_for(plan.network, bound.device, bound.runtime)
             self._engine = open_network(
                 plan.network,
                 bound.device,
                 bound.runtime,
                 memory_bytes=bound.free_bytes(self, plan.memory_bytes),
                 batch_size=plan.batch_size,
+                cores=bound.cores,
             )
         except BaseException:
             self._loader.close()

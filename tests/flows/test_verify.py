@@ -42,7 +42,8 @@ def test_a_device_passes_and_no_network_or_walsh_kernel_is_left_out(runtime, mon
     assert code == 0, text
     root = files("gatewright.kernels")
     offered = kernels_in(root / "network" / "opencl") | kernels_in(root / "walsh")
-    assert {"walsh_pass", "softmax"} <= offered <= used
+    offered |= kernels_in(root / "network" / "opencl" / "integer")
+    assert {"walsh_pass", "softmax", "byte_product"} <= offered <= used
     assert "collect_slots" in used
 
 

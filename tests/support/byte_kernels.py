@@ -29,15 +29,15 @@ def products():
     ragged = net.convolve(net.input, 121, window(2, 2, (0, 1, 1, 0), (2, 3)))
     net.convolve(ragged, 121, window((1, 2), pad=(0, 1, 0, 0)), residual=ragged)
     net.convolve(wide, 96, window(1, 2), groups=2, mode="pipecnn")
-    net.convolve(net.input, 32, window(1, pad=(0, 0, 0, 0)), groups=8, residual=net.input)
+    net.convolve(net.input, 32, window(1), groups=8, residual=net.input)
     return net.finish(net.convolve(ragged, 50, window(1), mode="floats"))
 
 
-def three_stages():
-    """Little, but enough to make a GPU's work-group use a part of its local memory twice."""
-    net = RandomBytes((48, 3, 3))
+def small_products():
+    """For Oclgrind: a GPU's work-group uses local memory twice, and both ways to unfold occur."""
+    net = RandomBytes((48, 2, 5))
     x = net.convolve(net.input, 19, window(2, pad=(1, 0, 0, 0)))
-    x = net.convolve(x, 19, window(1), residual=x)
+    x = net.convolve(x, 19, window((1, 2), pad=(0, 0, 0, 1)), residual=x)
     return net.finish(net.convolve(x, 5, window(1), mode="floats"))
 
 

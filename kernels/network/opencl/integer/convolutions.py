@@ -160,8 +160,8 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
 
 
 def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
-    (groups, outputs, depth), per_image = product.filters.shape, product.pixels_per_image
-    tile = tiles.gpu_tile(target, batch_size * per_image, outputs, depth, groups)
+    (groups, outputs, _), per_image = product.filters.shape, product.pixels_per_image
+    tile = tiles.gpu_tile(target, batch_size * per_image, outputs, groups)
     if tiles.has_tensor_cores(target):
         files = ("warps_nvidia.cl", "multiply_tensor_cores.cl")
     else:

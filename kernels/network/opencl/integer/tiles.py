@@ -62,14 +62,14 @@ class GpuTile:
 
 # 64 work-items and 16 KiB of local memory, which any GPU has.
 PORTABLE_GPU_TILE = GpuTile(32, 2, 1, 2)
-TENSOR_CORE_TILES = (GpuTile(64, 2, 2, 3, 1.0), GpuTile(32, 4, 1, 3, 0.8))
+TENSOR_CORE_TILES = (GpuTile(64, 2, 2, 3, 1.0), GpuTile(32, 4, 1, 3, 0.85))
 
 
 def has_tensor_cores(target: Target) -> bool:
     return target.nvidia_architecture >= FIRST_WITH_TENSOR_CORES
 
 
-def gpu_tile(target: Target, pixels: int, outputs: int, depth: int, groups: int) -> GpuTile:
+def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
     """The tile with the least estimated time, counting padding and idle compute units."""
     if not has_tensor_cores(target):
         return PORTABLE_GPU_TILE

@@ -1,0 +1,194 @@
+"""Every 8-bit kernel must give exactly the NumPy reference's bytes, on every kind of device."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+
+from gatewright.accel import opencl
+from gatewright.accel.network import upload
+from gatewright.accel.network.check import check_device_for
+from gatewright.accel.network.engine import PixelScaling
+from gatewright.accel.opencl import Runtime
+from gatewright.kernels.network.opencl.integer import tiles
+from gatewright.kernels.network.reference import run_network
+from gatewright.kernels.target import Target
+from gatewright.storage.errors import DeviceError
+from support import byte_kernels as cases
+from support.byte_kernels import assert_same_bytes
+from support.byte_networks import RandomBytes, byte_cases, byte_images, one_layer, residual_network
+from support.layers import window
+from support.network_cases import open_on, shaped_as
+from support.oclgrind import oclgrind_log
+
+NETWORKS = byte_cases() | {"products": cases.products(), "other layers": cases.other_layers()}
+
+
+@pytest.fixture
+def first_runtime(runtime):
+    """For another device's kernels, which one compiler is enough to check."""
+    if runtime.device.id not in ("cpu:0", "gpu:0"):
+        pytest.skip("checked on the first device of this kind")
+    return runtime
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_layers_give_the_references_bytes(runtime, name):
+    assert_same_bytes(runtime, NETWORKS[name])
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, None])
+def test_the_batch_size_changes_nothing(runtime, batch_size):
+    network = residual_network()
+    images = byte_images(network, 11)
+    computed = open_on(runtime, network, batch_size=batch_size).run(images)
+    np.testing.assert_array_equal(computed, run_network(network, images))
+
+
+def test_extreme_products_neither_saturate_nor_stop_wrapping(runtime):
+    """Pairs of these overflow 16 bits, and 66,000 of them overflow 32."""
+    net = RandomBytes((66_000, 1, 1))
+    output = net.convolve(net.input, 2, window(1), mode="floats")
+    weights = np.int8([-128, 127]).repeat(66_000).reshape(2, -1, 1, 1)
+    constants = {"bias": np.int32([0, 2**31 - 1]), "rescaling": np.float32([1, 1])}
+    net.layers[-1] = dataclasses.replace(net.layers[-1], weights=weights, **constants)
+    computed = open_on(runtime, net.finish(output), batch_size=1).run(
+        np.full((1, 66_000, 1, 1), 127)
+    )
+    sums = [2**32 - 128 * 255 * 66_000, 127 * 255 * 66_000 + 2**31 - 1 - 2**32]
+    np.testing.assert_array_equal(computed.ravel(), np.float32(sums))
+
+
+def test_quantising_rounds_ties_to_even_and_bounds_everything(runtime):
+    values = [np.nan, -np.inf, np.inf, -3e38, 3e38, 0.5, 1.5, -0.5, -1.5, 126.5, 127.5, -128.5]
+    net = RandomBytes((len(values),))
+    computed = open_on(runtime, net.finish(net.input)).run(np.float32([values]))
+    assert computed.tolist() == [[0, 0, 255, 0, 255, 128, 130, 128, 126, 254, 255, 0]]
+
+
+def test_pixels_are_scaled_with_two_roundings_before_they_are_quantised(runtime):
+    """The factor magnifies what the product's rounding loses, so a fused multiply-add shows."""
+    net = RandomBytes((1, 16, 16))
+    net.layers[0] = dataclasses.replace(net.layers[0], factor=2.0**24)
+    network, scaling = net.finish(net.input), PixelScaling((0.1,), (-12.7,), (0,))
+    pixels = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
+    expected = run_network(network, scaling.apply(pixels))
+    fused = np.float32(pixels * np.float64(np.float32(0.1)) + np.float32(-12.7))
+    assert not np.array_equal(run_network(network, fused.reshape(1, 1, 16, 16)), expected)
+    np.testing.assert_array_equal(open_on(runtime, network).run(pixels, scaling), expected)
+
+
+def test_a_batch_that_goes_to_a_gpu_in_pieces_arrives_whole(runtime, monkeypatch):
+    monkeypatch.setattr(upload, "PIECE_BYTES", 1000)
+    uploader, values = upload.Uploader(shaped_as(runtime, is_gpu=True)), np.arange(9001)
+    buffer, arrived = runtime.allocate(values.nbytes), np.empty_like(values)
+    uploader.write(buffer, values)
+    uploader.close()
+    runtime.read(buffer, arrived)
+    np.testing.assert_array_equal(arrived, values)
+
+
+@pytest.mark.parametrize(
+    ("flags", "lanes"),
+    [
+        ("avx2 avx512f avx512_vbmi", 0),
+        ("avx2 avx_vnni", 8),
+        ("avx_vnni avx512_vnni", 16),
+        (None, 0),
+    ],
+)
+def test_assembly_is_only_for_pocl_on_a_processor_with_the_instruction(
+    runtime, flags, lanes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(opencl, "PROCESSORS", tmp_path / "cpuinfo")
+    if flags:
+        opencl.PROCESSORS.write_text(f"flags\t\t: fpu {flags}\n")
+    width = runtime.target.vector_floats if "PoCL" in runtime.device.runtime else 0
+    expected = max(choice for choice in (0, 8, 16) if choice <= min(lanes, width))
+    assert Runtime(runtime.device).target.vnni_lanes == expected
+
+
+def test_a_device_that_miscompiles_the_product_fails_its_check(runtime):
+    def kernel(text, name):
+        return Runtime.kernel(runtime, text.replace("+ narrowing.offset)", "+ 0u)"), name)
+
+    network, faulty = one_layer((3, 4, 4), "convolve", 4), copy.copy(runtime)
+    faulty.kernel = kernel
+    check_device_for(network, runtime.device, runtime)
+    with pytest.raises(DeviceError, match="computes 8-bit convolutions wrongly"):
+        check_device_for(network, runtime.device, faulty)
+
+
+@pytest.mark.parametrize("units", [0, 1, 132, 10**9])
+@pytest.mark.parametrize("size", [1, 65, 10**7])
+def test_no_gpu_tile_needs_more_than_its_device_is_sure_to_have(units, size):
+    for architecture, most_items, most_bytes in ((0, 64, 16 << 10), (80, 1024, 48 << 10)):
+        target = Target(True, units, nvidia_architecture=architecture)
+        tile = tiles.gpu_tile(target, size, size, 1)
+        assert 0 < tile.items <= most_items
+        assert 0 < tile.stages * (tile.pixels + tile.channels) * tiles.STAGE_TERMS <= most_bytes
+
+
+def test_every_tensor_core_tile_gives_the_same_bytes(runtime, monkeypatch):
+    if not tiles.has_tensor_cores(runtime.target):
+        pytest.skip("needs tensor cores")
+    for tile in tiles.TENSOR_CORE_TILES:
+        monkeypatch.setattr(tiles, "TENSOR_CORE_TILES", (tile,))
+        assert_same_bytes(runtime, cases.products(), count=37)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [0, 8])
+def test_older_processors_kernels_give_the_same_bytes(first_runtime, lanes):
+    if first_runtime.target.vnni_lanes <= lanes:
+        pytest.skip("this device has no wider kernel")
+    if lanes and "avx_vnni" not in opencl.PROCESSORS.read_text().split():
+        pytest.skip("needs AVX-VNNI")
+    older = shaped_as(first_runtime, vnni_lanes=lanes, vector_floats=8)
+    for network in NETWORKS.values():
+        assert_same_bytes(older, network)
+
+
+@pytest.mark.slow
+def test_a_gpu_that_reports_only_zeros_gives_the_same_bytes(first_runtime):
+    silent = shaped_as(first_runtime, **vars(Target(is_gpu=True)))
+    for network in NETWORKS.values():
+        assert_same_bytes(silent, network)
+
+
+def test_seeded_random_convolutions_and_pools(runtime):
+    random = np.random.default_rng(6)
+
+    def pick(low, high, count=2):
+        return tuple(random.integers(low, high + 1, count).tolist())
+
+    for seed in range(40):
+        groups, multiple = random.choice([1, 1, 2, 5]).item(), random.choice([1, 4, 16]).item()
+        inputs, outputs = (multiple * count for count in pick(1, 80 // multiple))
+        net = RandomBytes((groups * inputs, *pick(7, 14)), seed)
+        over = window(pick(1, 4), pick(1, 3), pick(0, 3, 4), pick(1, 2))
+        mode = random.choice(["bytes", "pipecnn", "floats"])
+        net.convolve(net.input, groups * outputs, over, groups=groups, mode=mode)
+        x = net.convolve(net.input, groups * outputs, over, groups=groups)
+        net.convolve(net.input, groups * outputs, over, groups=groups, residual=x)
+        net.convolve(net.input, groups * inputs, over, groups=groups * inputs, mode=mode)
+        pooled = window(pick(2, 4), pick(1, 2), pick(0, 1, 4))
+        net.mean(net.input, pooled)
+        network = net.finish(net.max_pool(net.input, pooled))
+        assert_same_bytes(runtime, network, count=pick(1, 4)[0])
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_no_stray_access_or_race_under_oclgrind(tmp_path, is_gpu):
+    code = f"""
+from support import byte_kernels as cases
+from support.network_cases import give_each_tensor_its_own_buffer, shaped_as
+from support.oclgrind import oclgrind_runtime
+
+give_each_tensor_its_own_buffer()
+runtime = shaped_as(oclgrind_runtime(), is_gpu={is_gpu}, vector_floats=16)
+for case in (cases.small_products, cases.other_layers):
+    cases.assert_same_bytes(runtime, case(), count=1, spare=0)
+"""
+    assert oclgrind_log(code, tmp_path) == ""
