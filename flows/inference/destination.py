@@ -22,6 +22,7 @@ _CHANGES = {
     "image_content": "an image's content, size or time has changed since",
     "class_names": "it had other class names",
     "labels": "it had other labels",
+    "expect": "it had another --expect",
 }
 
 

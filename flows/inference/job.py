@@ -60,7 +60,7 @@ class Job:
             images=self.images.count,
             top_k=ranked,
             keeps_outputs=self.keeps_outputs or self.expectation is not None,
-            classes=self.classes and self.classes.count,
+            classes=self.classes.count if self.classes else None,
             batch_size=self.options.batch_size,
             memory_bytes=memory_bytes,
         )
@@ -80,7 +80,7 @@ class Job:
             "top_k": self.top_k,
             "class_names": digest((self.classes and self.classes.names) or ()),
             "labels": digest(labels or ()),
-            "expect": self.options.expect,
+            "expect": self.expectation and digest([self.expectation.values.tobytes()]),
         }
 
 

@@ -12,6 +12,7 @@ from gatewright.flows.monitor import Monitor
 from gatewright.storage.errors import InputError
 from gatewright.storage.images.answers import Answers
 from gatewright.storage.images.arrays import ArraySet
+from gatewright.storage.images.class_names import IMAGENET_CLASSES
 from gatewright.storage.images.framing import Size, size_text
 from gatewright.storage.images.pipecnn import MEAN_SHAPE, PipeCNNFraming
 from gatewright.storage.images.sources import Place
@@ -71,8 +72,10 @@ def photo_framing(facts: PipeCNNFacts, size: Size, draft: bool, monitor: Monitor
 
 
 def own_class_names(model: Model) -> str | None:
-    file = model.pipecnn and model.pipecnn.folder / CLASS_NAMES
-    return str(file) if file and file.exists() else None
+    if model.pipecnn is None or model.pipecnn.classes != IMAGENET_CLASSES:
+        return None
+    file = model.pipecnn.folder / CLASS_NAMES
+    return str(file) if file.exists() else None
 
 
 @dataclass

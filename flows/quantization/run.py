@@ -28,7 +28,7 @@ from gatewright.flows.quantization.sampling import (
     choose,
     samples,
 )
-from gatewright.kernels.network.graph import Floats, Network
+from gatewright.kernels.network.graph import Floats, Network, Quantize
 from gatewright.kernels.network.quantization.conversion import Quantized, convert
 from gatewright.kernels.network.quantization.preparation import prepare
 from gatewright.kernels.network.quantization.statistics import Statistics
@@ -128,7 +128,7 @@ def run_quantization(
         job = monitor.stage("prepare", lambda: plan(cluster))
         quantized = monitor.stage("calibrate", lambda: _calibrate(job, options.keep_float))
         report = monitor.stage("compare", lambda: _compare(job, quantized))
-    _warn(job, report)
+    _warn(job, quantized, report)
     check_output_file(target, overwrite=overwrite, sources=sources)
     finished = replace(job.model, network=quantized.network, quantization=report)
     monitor.stage("write", lambda: write_quantized(finished, target))
@@ -230,7 +230,14 @@ def _relative_error(expected: Floats, actual: Floats) -> float | None:
     return error if math.isfinite(error) else None
 
 
-def _warn(job: _Job, report: dict[str, Any]) -> None:
+def _warn(job: _Job, quantized: Quantized, report: dict[str, Any]) -> None:
+    network = quantized.network
+    rounded = [layer.inputs[0] for layer in network.layers if isinstance(layer, Quantize)]
+    if computed := [name for name in rounded if name != network.input]:
+        job.monitor.warn(
+            f"{computed[0]!r} is computed in float32 and then rounded to 8 bits, so different "
+            "devices may give slightly different bytes from there on."
+        )
     if job.errors:
         job.monitor.warn(f"{len(job.errors):,} images could not be used, {job.first_failure()}.")
     if not report["held_out"]:

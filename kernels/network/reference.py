@@ -138,7 +138,7 @@ def _pool(layer: graph.Pooling, x: Tensor) -> Array:
     if layer.kind == "max":
         lowest = 0 if x.dtype == np.uint8 else -np.inf
         return windows.fold(layer, x, np.maximum, lowest)
-    return windows.fold(layer, x, np.add, 0.0) / windows.divisors(layer, x.shape[2:])
+    return np.asarray(windows.fold(layer, x, np.add, 0.0) / windows.divisors(layer, x.shape[2:]))
 
 
 def _normalize_locally(layer: graph.LocalResponseNorm, x: Array) -> Array:

@@ -51,7 +51,7 @@ def divisors(layer: graph.Pooling, size: Shape) -> NDArray[np.int64]:
             first, end = -window.pads[axis], end + window.pads[axis + 2]
         cells = window.cells(axis, layer.shape[axis + 1])
         counts.append(((cells >= first) & (cells < end)).sum(axis=1))
-    return np.outer(*counts)
+    return np.asarray(np.outer(*counts))
 
 
 def sum_over_channels(x: NDArray[Any], size: int) -> NDArray[Any]:

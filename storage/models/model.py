@@ -54,7 +54,7 @@ class Model:
                     "infinite. Export the model from a sound checkpoint."
                 )
         outputs = math.prod(self.network.output_shape)
-        if self.class_names is not None and len(self.class_names) != outputs:
+        if self.class_names is not None and len(self.class_names) not in (outputs, max(2, outputs)):
             raise InputError(
                 f"{self.source} names {len(self.class_names)} classes but has {outputs} outputs. "
                 "Correct its class names, or remove them."

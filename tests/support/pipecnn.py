@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gatewright.storage.models.pipecnn.tables import LayerRow
+
 CASES = Path(__file__).parents[1] / "fixtures" / "pipecnn"
 STATISTICS = ("mean", "var", "alpha", "beta")
 
@@ -16,6 +18,16 @@ def read_figures(file):
     with file.open() as lines:
         rows = list(csv.DictReader(lines))
     return [SimpleNamespace(**{name: int(text) for name, text in row.items()}) for row in rows]
+
+
+def row(width, channels, filters, size=1, *, resnet=False, **changes):
+    """A row for a square map, with stride 1."""
+    side = width - size + 1 + 2 * changes.get("conv_padding", 0)
+    fields = dict.fromkeys(LayerRow._fields[: None if resnet else 28], 0)
+    fields |= {"data_w": width, "data_h": width, "data_n": channels, "weight_n": channels}
+    fields |= {"weight_w": size, "weight_h": size, "conv_x": side, "conv_y": side}
+    fields |= {"weight_m": filters, "bias_size": filters, "conv_z": filters, "conv_stride": 1}
+    return SimpleNamespace(**fields | {"frac_w": 7} | changes)
 
 
 def header_text(rows, batch=1):

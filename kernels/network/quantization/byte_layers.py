@@ -25,17 +25,19 @@ def convolution(
     """Without a `target` the output is floats."""
     source, *residuals = sources
     rows = layer.weights.reshape(len(layer.weights), -1)
-    scales = fixed_point.weight_scales(rows, layer.bias, source)
-    steps = rows / scales.astype(np.float32)[:, np.newaxis]
-    weights = np.rint(steps).astype(np.int8)
-    steps -= weights
-    sum_scales = scales * source.scale
-    bias = layer.bias / sum_scales + _mean_sums(layer, steps, input_means) / source.scale
-    bias = np.rint(bias).astype(np.int64) - source.zero * weights.sum(axis=1, dtype=np.int64)
+    sum_scales = source.scale * fixed_point.weight_scales(rows, layer.bias, source)
     rescaling: graph.Requantization | Floats = sum_scales.astype(np.float32)
     if target is not None:
         residual = residuals[0] if residuals else None
-        rescaling = fixed_point.requantization(sum_scales, residual, target, layer.activation)
+        rescaling, sum_scales = fixed_point.requantization(
+            sum_scales, residual, target, layer.activation
+        )
+    steps = rows / (sum_scales / source.scale).astype(np.float32)[:, np.newaxis]
+    weights = np.rint(steps).astype(np.int8)
+    steps -= weights
+    bias = layer.bias / sum_scales + _mean_sums(layer, steps, input_means) / source.scale
+    bias = np.rint(bias).astype(np.int64) - source.zero * weights.sum(axis=1, dtype=np.int64)
+    if isinstance(rescaling, graph.Requantization):
         bias += fixed_point.rounding_halves(rescaling.shifts)
     return graph.ByteConvolution(
         inputs=layer.inputs,

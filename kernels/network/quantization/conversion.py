@@ -104,7 +104,7 @@ class _Converter:
 
     def _pick(self, layer: Layer) -> None:
         target = self._encodings[self._bytes(layer.inputs[0])]
-        if isinstance(layer, graph.Concat) or getattr(layer, "fill", 0):
+        if isinstance(layer, graph.Concat) or (isinstance(layer, graph.Gather) and layer.fill):
             target = self._plan.encoding(layer.output)
         if isinstance(layer, graph.Gather):
             layer = replace(layer, fill=float(encode(layer.fill, target)))

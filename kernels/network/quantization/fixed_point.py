@@ -21,6 +21,8 @@ Doubles = NDArray[np.float64]
 LARGEST_WEIGHT = 127
 # Four parts of this size fit in 32 bits.
 ROOM = 2**29
+# One channel whose every sum is many output steps must not make the others coarse.
+LEAST_SHIFT = 9
 CLAMPS = ("identity", "relu", "clip")
 """The activations that a narrowing's bounds can stand for."""
 
@@ -52,22 +54,29 @@ def narrowing(shift: int, target: Encoding, clamp: Activation, offset: int = 0) 
 
 def requantization(
     sum_scales: Doubles, residual: Encoding | None, target: Encoding, clamp: Activation
-) -> Requantization:
-    """The sums must hold `rounding_halves(shifts)`."""
+) -> tuple[Requantization, Doubles]:
+    """A rule for sums of about these scales, and the slightly coarser ones that it is exact for.
+
+    Weights are rounded to suit those, so a multiplier of few bits costs no accuracy. The sums must
+    hold `rounding_halves(shifts)`.
+    """
     ratios = sum_scales / target.scale
     residual_ratio = 0 if residual is None else residual.scale / target.scale
-    # A clamped term is then out of range whatever the residual adds.
-    shift = min(_shift_for(256 * (1 + residual_ratio), ROOM), _shift_for(ratios.max(), TERM_LIMIT))
-    shifts = np.clip(np.floor(np.log2(TERM_LIMIT / ratios)) - shift, 0, 30)
-    multipliers = np.minimum(np.rint(ratios * 2 ** (shifts + shift)), TERM_LIMIT - 1)
+    # A term of this many output steps is out of range whatever the residual adds.
+    reach = 256 * (1 + residual_ratio)
+    for_ratios = max(_shift_for(ratios.max(), TERM_LIMIT - 1), LEAST_SHIFT)
+    shift = min(_shift_for(reach, ROOM), for_ratios)
+    shifts = np.clip(np.ceil(np.log2(reach / TERM_LIMIT / ratios)), 0, 30)
+    multipliers = np.minimum(np.ceil(ratios * 2 ** (shifts + shift)), TERM_LIMIT - 1)
     for_residual = min(round(residual_ratio * 2**shift), ROOM // 256)
     offset = 0 if residual is None else -residual.zero * for_residual
-    return Requantization(
+    rule = Requantization(
         shifts=shifts.astype(np.int32),
         multipliers=multipliers.astype(np.int32),
         narrowing=narrowing(shift, target, clamp, offset),
         residual_multiplier=for_residual,
     )
+    return rule, np.maximum(sum_scales, target.scale * multipliers / 2 ** (shifts + shift))
 
 
 def rounding_halves(shifts: Integers) -> Integers:

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from gatewright.kernels.network import graph
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.quantization.fixed_point import decode, encode
 from gatewright.kernels.network.quantization.planning import only_picks
-from gatewright.kernels.network.reference import run_layer, trace_network
+from gatewright.kernels.network.reference import Tensor, run_layer, trace_network
 
 
 def layer_losses(original: Network, quantized: Network, images: Floats) -> dict[str, float]:
@@ -13,20 +14,29 @@ def layer_losses(original: Network, quantized: Network, images: Floats) -> dict[
 
     Every layer starts from the true inputs, rounded, so none is blamed for those before it.
     """
+    readers = {
+        layer.output: [other for other in quantized.layers if layer.output in other.inputs]
+        for layer in quantized.layers
+    }
     losses: dict[str, float] = {}
     for image in images:
-        truth = trace_network(original, image[np.newaxis])
-        tensors = {name: values[np.newaxis] for name, values in quantized.constants.items()}
-        tensors[quantized.input] = truth[original.input]
+        truths = trace_network(original, image[np.newaxis])
+        tensors: dict[str, Tensor] = {n: x[np.newaxis] for n, x in quantized.constants.items()}
+        tensors[quantized.input] = truths[original.input]
         for layer in quantized.layers:
             name, encoding = layer.output, quantized.encodings.get(layer.output)
             result = tensors[name] = run_layer(layer, [tensors[x] for x in layer.inputs])
-            if name not in truth:
+            reader = readers[name][0] if len(readers[name]) == 1 else None
+            # What a sole reader ignores is clipped on purpose. A table answers for its source.
+            if name not in truths or isinstance(reader, graph.ByteLookup):
                 continue
-            tensors[name] = truth[name] if encoding is None else encode(truth[name], encoding)
-            if np.isfinite([result, truth[name]]).all() and not only_picks(layer):
-                values = result if encoding is None else decode(result, encoding)
-                losses[name] = losses.get(name, 0) + _loss(values, truth[name]) / len(images)
+            truth = tensors[name] = truths[name]
+            if encoding is not None:
+                result, tensors[name] = decode(result, encoding), encode(truth, encoding)
+                if reader is not None and only_picks(reader):
+                    truth = truth.clip(*decode(np.array([0, 255]), encoding))
+            if np.isfinite([result, truth]).all() and not only_picks(layer):
+                losses[name] = losses.get(name, 0) + _loss(result, truth) / len(images)
     return losses
 
 

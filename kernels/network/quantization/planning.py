@@ -34,8 +34,14 @@ class Plan:
         self.float_layers: dict[str, str] = {}
         """Why each of them stays in float32."""
         ending = self._ending()
+        # An activation has the name of the layer that it was separated from.
+        kept = {*keep_float} | {
+            layer.inputs[0]
+            for layer in network.layers
+            if layer.output in keep_float and isinstance(layer, graph.Activate)
+        }
         for layer in network.layers:
-            reason = "it was asked for" if layer.output in keep_float else self._obstacle(layer)
+            reason = "it was asked for" if layer.output in kept else self._obstacle(layer)
             follows_floats = all(name in self.float_layers for name in layer.inputs)
             if layer.output in ending:
                 self.float_layers[layer.output] = "it is part of the model's final probabilities"

@@ -1,0 +1,158 @@
+"""`quantize`, and `infer` on quantised and PipeCNN models, as whole runs."""
+
+import json
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from gatewright.flows import InputError, RunError, infer, inspect, quantize
+from gatewright.flows.cli import gatewright
+from gatewright.flows.cluster.connection import open_cluster
+from gatewright.flows.options import Compute
+from gatewright.flows.quantization.sampling import choose
+from gatewright.kernels.network.reference import run_network
+from gatewright.storage.errors import OutputExistsError
+from gatewright.storage.images.pipecnn import MEAN_SHAPE
+from gatewright.storage.models.loading import load_model
+from support.images import CLASSES, noise, read_rows, save, write_images
+from support.pipecnn import CASES, row, write_folder
+
+LRN = CASES / "lrn"
+
+
+@pytest.fixture(scope="module")
+def common():
+    with open_cluster(Compute(workers=2)) as cluster:
+        yield {"client": cluster.client, "track": False, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def made(common, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantized")
+    pixels = write_images(folder / "photos", 79)
+    (folder / "photos/99999.png").write_bytes(b"not a picture")
+    names = [f"n{number:08} class {number}" for number in range(CLASSES)]
+    options = {"scale": "1/255", "mean": 0.5, "class_names": names, **common}
+    return folder, pixels, quantize(tiny.path, folder / "photos", folder / "tiny.int8", **options)
+
+
+def test_the_report_is_what_infer_then_gives_on_the_held_out_images(made, common, tiny):
+    folder, pixels, result = made
+    assert (result.calibration_images, result.checked_images, result.failed) == (40, 39, 1)
+    assert result.held_out
+    assert result.float_layers == {}
+    assert "99999.png" in result.warnings[0]
+    checked = pixels[1::2]
+    predictions = infer(folder / "tiny.int8", checked, **common).predictions
+    expected = tiny.logits(checked / 255 - 0.5)
+    error = np.linalg.norm(predictions.outputs - expected) / np.linalg.norm(expected)
+    assert result.output_error == pytest.approx(error, rel=1e-3)
+    assert error < 0.05
+    assert result.agreement == np.mean(predictions.classes[:, 0] == expected.argmax(axis=1))
+    assert predictions.class_names[1] == "class 1"
+
+
+def test_outputs_are_the_reference_s_for_any_batch_size(made, common):
+    folder, pixels, _ = made
+    values = pixels.transpose(0, 3, 1, 2) * np.float32(1 / 255) + np.float32(-0.5)
+    expected = run_network(load_model(folder / "tiny.int8").network, values)
+    for batch_size in (1, 7):
+        result = infer(folder / "tiny.int8", pixels, batch_size=batch_size, **common)
+        np.testing.assert_array_equal(result.predictions.outputs, expected)
+
+
+def test_inspect_repeats_the_report(made):
+    folder, _, result = made
+    assert inspect(folder / "tiny.int8")["quantization"]["worst_layers"] == result.worst_layers
+    printed = CliRunner().invoke(gatewright, ["inspect", str(folder / "tiny.int8")]).output
+    assert f"{result.agreement:.2%} with float32, on 39 other images" in printed
+
+
+def test_mistakes_are_refused_and_write_nothing(made, common, tiny, tmp_path):
+    folder, pixels, _ = made
+    attempt = partial(quantize, out=tmp_path / "out", scale=1, **common)
+    with pytest.raises(InputError, match="already an 8-bit model"):
+        attempt(folder / "tiny.int8", pixels)
+    with pytest.raises(InputError, match="--keep-float nowhere"):
+        attempt(tiny.path, pixels, keep_float="nowhere")
+    with pytest.raises(InputError, match="None of the 1 images"):
+        attempt(tiny.path, folder / "photos/99999.png")
+    with pytest.raises(InputError, match="blank"):
+        attempt(tiny.path, pixels[:2] * 0)
+    with pytest.raises(OutputExistsError):
+        attempt(tiny.path, pixels, out=folder / "tiny.int8")
+    assert not list(tmp_path.iterdir())
+
+
+def test_images_are_taken_from_the_whole_set():
+    choice = choose(100_000, 400)
+    assert not {*choice.calibrating} & {*choice.checking}
+    assert (len(choice.calibrating), choice.calibrating[-1]) == (200, 99_500)
+    assert not choose(10, 400).is_held_out
+
+
+def test_the_command_says_when_it_checked_on_its_calibration_images(tiny, photos, tmp_path):
+    arguments = [tiny.path, photos.folder, "--out", tmp_path / "out", "--preprocess", "none"]
+    options = ["--device", "reference", "--keep-float", "relu", "--no-track", "--json"]
+    result = CliRunner().invoke(gatewright, ["quantize", *map(str, arguments), *options])
+    report = json.loads(result.stdout)
+    assert report["float_layers"] == {"relu": "it was asked for"}
+    assert not report["held_out"]
+    assert "different bytes" in report["warnings"][0]
+    assert "flatters" in report["warnings"][1]
+
+
+def test_pipecnn_s_image_gives_its_bytes(common, tmp_path):
+    infer(LRN, LRN / "image.dat", tmp_path / "out.npy", expect=LRN / "expected.dat", **common)
+    written = np.load(tmp_path / "out.npy")
+    assert (written.dtype, written.shape) == (np.int8, (1, 32, 4, 4))
+    assert written.tobytes() == (LRN / "expected.dat").read_bytes()
+    infer(LRN, LRN / "image.dat", layer="layer1", expect=LRN / "layer1.dat", **common)
+
+
+def test_a_mismatch_fails_the_run_but_leaves_the_output(common, tmp_path):
+    expected = np.fromfile(LRN / "expected.dat", np.int8)
+    expected[[17, 40]] += 1
+    expected.tofile(tmp_path / "fc8.dat")
+    check = partial(infer, LRN, LRN / "image.dat", tmp_path / "out.npy", **common)
+    for resume in (False, True):
+        with pytest.raises(RunError, match=r"2 of 512 bytes differ .* byte 17 is"):
+            check(expect=tmp_path / "fc8.dat", resume=resume)
+    assert (tmp_path / "out.npy").exists()
+
+
+def test_files_of_another_network_are_refused(common):
+    other = CASES / "rounding"
+    with pytest.raises(InputError, match=r"has 324 bytes, but an image .* has 1083"):
+        infer(LRN, other / "image.dat", **common)
+    with pytest.raises(InputError, match="has 1920 bytes, but the output has 512"):
+        infer(LRN, LRN / "image.dat", expect=other / "expected.dat", **common)
+
+
+def test_photos_get_pipecnn_s_preprocessing(common, tmp_path):
+    model = shutil.copytree(LRN, tmp_path / "model")
+    random = np.random.default_rng(0)
+    save(tmp_path / "photo.png", np.full((30, 50, 3), (200, 130, 60), np.uint8))
+    # A mean that differs only from row to row, in steps that resizing to 19 does not blur.
+    levels = random.integers(80, 160, (19, 1, 3))
+    mean = np.broadcast_to(levels[(2 * np.arange(256) + 1) * 19 // 512], MEAN_SHAPE)
+    mean.astype("<f4").tofile(model / "mean_data.dat")
+    planes = np.broadcast_to((60, 130, 200) - levels, (19, 19, 3)).transpose(2, 0, 1)
+    expected = run_network(load_model(model).network, planes[np.newaxis])
+    result = infer(model, tmp_path / "photo.png", **common)
+    np.testing.assert_array_equal(result.predictions.outputs, expected)
+    assert result.warnings == []
+
+
+def test_padding_is_no_class_and_the_folder_s_names_are_used(common, tmp_path):
+    model = write_folder(tmp_path / "model", [row(4, 3, 1024, 4)])
+    biases = np.zeros((1024,), np.int8)
+    biases[[7, 1010]] = 100, 127
+    (model / "weights.dat").write_bytes(bytes(1024 * 48) + biases.tobytes())
+    (model / "synset_words.txt").write_text("".join(f"n{n:08} thing {n}\r\n" for n in range(1000)))
+    result = infer(model, save(tmp_path / "a.png", noise(0)), tmp_path / "out.csv", **common)
+    assert read_rows(tmp_path / "out.csv")[0]["name_1"] == "thing 7"
+    assert "no mean_data.dat" in result.warnings[0]
