@@ -7,7 +7,7 @@ import numpy as np
 from gatewright.accel.devices import Device
 from gatewright.accel.fpga.gradient_engine import HlsGradientEngine
 from gatewright.accel.fpga.inaccel_engine import InAccelEngine
-from gatewright.accel.fpga.interfaces import GradientKernels, gradient_kernels
+from gatewright.accel.fpga.interfaces import GradientKernels, Kernels, any_kernels, gradient_kernels
 from gatewright.accel.fpga.simulator import open_simulated_units, planned_bitstream
 from gatewright.accel.fpga.unit import ComputeUnit
 from gatewright.accel.fpga.xrt import open_xrt_units
@@ -20,6 +20,7 @@ from gatewright.kernels.logistic.exact_sums import Sums, decode
 from gatewright.kernels.logistic.known_answer import TOLERANCE
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.storage.errors import DeviceError, InputError
+from gatewright.storage.xclbin import Xclbin
 
 # More than one tile, and not a whole number of tiles or of groups.
 PROOF_ROWS = 141
@@ -33,15 +34,20 @@ def open_fpga_engine(problem: Problem, device: Device, cores: int) -> GradientEn
     return engine_on(units, kernels, problem)
 
 
-def kernels_of(device: Device, problem: Problem | None = None) -> GradientKernels:
-    """Those of the device's bitstream. A simulated card without one gets a design to suit."""
-    if device.bitstream is not None:
-        return gradient_kernels(device.bitstream)
+def given_bitstream(device: Device) -> Xclbin | None:
+    """Only a simulated card may have none."""
     if device.needs_bitstream:
         raise InputError(
             f"{device} needs a design. Name its .xclbin file with --bitstream; "
             "`gatewright fpga generate` and `gatewright fpga build` make one."
         )
+    return device.bitstream
+
+
+def kernels_of(device: Device, problem: Problem | None = None) -> GradientKernels:
+    """Those of the device's bitstream. A simulated card without one gets a design to suit."""
+    if (bitstream := given_bitstream(device)) is not None:
+        return gradient_kernels(bitstream)
     design = GradientDesign()  # one size serves most models, so it is compiled once
     if problem is not None and not design.holds(problem):
         design = GradientDesign.covering(problem.features, problem.outputs)
@@ -56,7 +62,12 @@ def kernels_of(device: Device, problem: Problem | None = None) -> GradientKernel
     return gradient_kernels(planned_bitstream(design.source(), card, card.sites_for(needed)))
 
 
-def open_units(device: Device, kernels: GradientKernels, cores: int) -> Sequence[ComputeUnit]:
+def resident_kernels(device: Device) -> Kernels:
+    """What the card holds, whether for training or for inference."""
+    return kernels_of(device) if device.bitstream is None else any_kernels(device.bitstream)
+
+
+def open_units(device: Device, kernels: Kernels, cores: int) -> Sequence[ComputeUnit]:
     if device.kind == "fpga-sim":
         return open_simulated_units(device, kernels.simulation_source(), kernels.units, cores)
     return open_xrt_units(device, kernels.bitstream, kernels.units)

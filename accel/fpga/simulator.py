@@ -84,8 +84,9 @@ class SimulatedUnit:
                 raise self._error(f"is not wired to {argument.banks[0].name} for '{port.name}'")
         self._queue(self._run, arguments)
 
-    def read(self, buffer: SimulatedBuffer, into: npt.NDArray[Any]) -> None:
-        self._queue(np.copyto, into, buffer.memory.view(into.dtype).reshape(into.shape))
+    def read(self, buffer: SimulatedBuffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
+        part = buffer.memory[offset_bytes : offset_bytes + into.nbytes]
+        self._queue(np.copyto, into, part.view(into.dtype).reshape(into.shape))
 
     def finish(self) -> None:
         queued, self._queued = self._queued, []

@@ -25,7 +25,7 @@ class ComputeUnit(Protocol):
     def launch(self, *arguments: Any) -> None:
         """Queue a run of the kernel on buffers and NumPy scalars."""
 
-    def read(self, buffer: Any, into: npt.NDArray[Any]) -> None:
+    def read(self, buffer: Any, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
         """Queue a copy. `into` is filled once `finish` has returned."""
 
     def finish(self) -> None: ...

@@ -68,11 +68,15 @@ class XrtUnit:
                 self._kernel.set_arg(number, argument)
             cl.enqueue_nd_range_kernel(self._queue, self._kernel, ONE_ITEM, ONE_ITEM)
 
-    def read(self, buffer: cl.Buffer, into: npt.NDArray[Any]) -> None:
+    def read(self, buffer: cl.Buffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
         with self._explaining("return its result"):
             # pyopencl waits for a transfer when its event is dropped, which would make the units
             # take turns.
-            self._transfers.append(cl.enqueue_copy(self._queue, into, buffer, is_blocking=False))
+            self._transfers.append(
+                cl.enqueue_copy(
+                    self._queue, into, buffer, src_offset=offset_bytes, is_blocking=False
+                )
+            )
 
     def finish(self) -> None:
         with self._explaining("finish its work"):

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from dask.system import CPU_COUNT
 
 from gatewright.accel.devices import INSTALL_EMULATOR, Device, matching_devices
+from gatewright.accel.fpga.interfaces import holds_gradient, holds_pipeline
 from gatewright.accel.opencl import Runtime
+from gatewright.accel.verify.byte_networks import byte_checks
 from gatewright.accel.verify.check import Check, Outcome
 from gatewright.accel.verify.logistic import fpga_checks, opencl_checks
 from gatewright.accel.verify.networks import network_checks
+from gatewright.accel.verify.pipelines import pipeline_checks
 from gatewright.accel.verify.walsh import walsh_checks
 from gatewright.storage.errors import DeviceError, InputError
 
@@ -34,12 +37,22 @@ def verify_device(device: Device) -> Iterator[Outcome]:
         yield Outcome("opening the device", "", math.nan, fault=str(error))
 
 
+def _card_checks(device: Device) -> Iterator[Check]:
+    """Of each kernel in the bitstream. Without one, the simulator offers both."""
+    bitstream = device.bitstream
+    if bitstream is None or holds_gradient(bitstream) or not holds_pipeline(bitstream):
+        yield from fpga_checks(device, CPU_COUNT)
+    if bitstream is None or holds_pipeline(bitstream):
+        yield from pipeline_checks(device, CPU_COUNT)
+
+
 def _checks(device: Device) -> Iterator[Check]:
     if device.is_fpga:
-        return fpga_checks(device, CPU_COUNT)
+        return _card_checks(device)
     runtime = Runtime(device)
     return itertools.chain(
         opencl_checks(device, runtime, CPU_COUNT),
         network_checks(device, runtime),
+        byte_checks(device, runtime),
         walsh_checks(runtime),
     )

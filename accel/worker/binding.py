@@ -16,7 +16,9 @@ from gatewright.accel.devices import (
     simulated_card,
     split_choice,
 )
-from gatewright.accel.fpga.opening import kernels_of
+from gatewright.accel.fpga.interfaces import ConvolutionKernels
+from gatewright.accel.fpga.network_opening import prove_pipelines
+from gatewright.accel.fpga.opening import open_units, resident_kernels
 from gatewright.accel.gradient.opening import open_gradient_engine
 from gatewright.accel.opencl import Runtime
 from gatewright.accel.worker.request import DeviceRequest, DeviceSummary, Seat
@@ -64,7 +66,7 @@ class BoundDevice:
         if request.device != "auto" and not device.is_named_by(request.device):
             return f"it is bound to {device}"
         if device.is_fpga and request.bitstream is not None:
-            loaded = kernels_of(device).bitstream
+            loaded = resident_kernels(device).bitstream
             if read_xclbin(Location(request.bitstream)).id != loaded.id:
                 return f"its {device.id} runs {loaded.source}, which is not the bitstream asked for"
         return None
@@ -103,6 +105,9 @@ def bind(request: DeviceRequest, seat: Seat) -> BoundDevice:
 
 
 def open_and_prove(device: Device, cores: int) -> Runtime | None:
+    if device.is_fpga and isinstance(kernels := resident_kernels(device), ConvolutionKernels):
+        prove_pipelines(device, kernels, open_units(device, kernels, cores))
+        return None
     runtime = None if device.handle is None else Runtime(device)
     open_gradient_engine(FPGA_PROBE if device.is_fpga else PROBE, device, runtime, cores)
     return runtime
@@ -113,7 +118,7 @@ def card_count(choice: str, bitstream: str | None = None) -> int:
     cards = _cards(choice, matching_devices(choice, bitstream))
     for card in cards:
         if card.is_fpga:
-            kernels_of(card)  # a wrong bitstream is named before any worker starts
+            resident_kernels(card)  # a wrong bitstream is named before any worker starts
     return len(cards)
 
 
@@ -153,7 +158,7 @@ def _memory_share(device: Device, seat: Seat, sharers: int) -> int:
     host = min(psutil.virtual_memory().total, MEMORY_LIMIT) * SHARE_OF_HOST_MEMORY
     if device.is_fpga:
         # XRT keeps a copy of each buffer in host memory, so both must have room.
-        banks = kernels_of(device).capacity_bytes * SHARE_OF_DEVICE_MEMORY
+        banks = resident_kernels(device).capacity_bytes * SHARE_OF_DEVICE_MEMORY
         return int(min(banks / sharers, host / seat.of))
     if device.kind != "gpu":
         return int(min(host, device.memory_bytes or host) / seat.of)

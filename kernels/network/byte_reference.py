@@ -20,11 +20,10 @@ def run_byte_layer(layer: graph.ByteLayer, inputs: Sequence[NDArray[Any]]) -> By
         case graph.Dequantize():
             return _centred(x, layer.zero).astype(np.float32) * np.float32(layer.scale)
         case graph.ByteConvolution():
-            sums = windows.convolve(layer, x, layer.padding).astype(np.int64).astype(np.int32)
-            sums += _by_channel(layer.bias)
+            sums = convolution_sums(layer, x)
             if isinstance(layer.rescaling, graph.Requantization):
                 return requantize(layer.rescaling, sums, inputs[1:])
-            return sums.astype(np.float32) * _by_channel(layer.rescaling)
+            return scaled_sums(sums, layer.rescaling)
         case graph.ByteElementwise():
             a, b = map(_centred, inputs, layer.zeros)
             for_a, for_b, for_product = layer.multipliers
@@ -42,6 +41,16 @@ def run_byte_layer(layer: graph.ByteLayer, inputs: Sequence[NDArray[Any]]) -> By
             return _round_to_bytes(scaled, layer.output_zero)
         case _:
             assert_never(layer)
+
+
+def convolution_sums(layer: graph.ByteConvolution, x: Bytes) -> Integers:
+    sums = windows.convolve(layer, x, layer.padding).astype(np.int64).astype(np.int32)
+    sums += _by_channel(layer.bias)
+    return sums
+
+
+def scaled_sums(sums: Integers, scales: Floats) -> Floats:
+    return np.asarray(sums.astype(np.float32) * _by_channel(scales))
 
 
 def requantize(rule: graph.Requantization, sums: Integers, residuals: Sequence[Bytes]) -> Bytes:
