@@ -105,6 +105,7 @@ def _cause(error: cl.Error) -> str:
 
 def _target(device: Device, handle: cl.Device) -> Target:
     is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
+    assembly_lanes, has_vnni = _x86_assembly(device, handle)
     return Target(
         is_gpu=device.kind == "gpu",
         compute_units=device.compute_units,
@@ -117,15 +118,16 @@ def _target(device: Device, handle: cl.Device) -> Target:
             else 0
         ),
         clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, "Intel(R) OpenCL"),
-        vnni_lanes=_vnni_lanes(device, handle),
+        assembly_lanes=assembly_lanes,
+        has_vnni=has_vnni,
     )
 
 
-def _vnni_lanes(device: Device, handle: cl.Device) -> int:
+def _x86_assembly(device: Device, handle: cl.Device) -> tuple[int, bool]:
     """OpenCL does not tell, so Linux is asked. Of the CPU runtimes, only PoCL takes assembly."""
-    if device.kind != "cpu" or handle.platform.name != POCL or not PROCESSORS.exists():
-        return 0
-    flags, width = PROCESSORS.read_text().split(), handle.native_vector_width_float
-    if "avx512_vnni" in flags and width >= 16:
-        return 16
-    return 8 if "avx_vnni" in flags and width >= 8 else 0
+    if device.kind == "cpu" and handle.platform.name == POCL and PROCESSORS.exists():
+        flags = PROCESSORS.read_text().split()
+        for lanes, integers, vnni in ((16, "avx512bw", "avx512_vnni"), (8, "avx2", "avx_vnni")):
+            if integers in flags and handle.native_vector_width_float >= lanes:
+                return lanes, vnni in flags
+    return 0, False

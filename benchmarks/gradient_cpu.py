@@ -146,7 +146,8 @@ def measure(name: str, case: Case, runtime: Runtime) -> bool:
     rate = 4 * case.rows * case.features * outputs / ours / 1e9
     print(
         f"{name:<15} {case.rows:>9,} x {case.features:<6,} {case.classes:>4} classes  "
-        f"{ours * 1e3:6.1f} ms ({rate:3.0f} GFLOP/s)  NumPy {peer * 1e3:6.1f} ms  {peer / ours:.2f}x"
+        f"{ours * 1e3:6.1f} ms ({rate:3.0f} GFLOP/s)  "
+        f"NumPy {peer * 1e3:6.1f} ms  {peer / ours:.2f}x"
     )
     if case.target is None:
         return True
@@ -155,9 +156,7 @@ def measure(name: str, case: Case, runtime: Runtime) -> bool:
         require_right("The C loop", plain(), expected, PEER_TOLERANCE)
         loop = seconds(plain)
     ceiling = 2 * SGEMM_SIDE**3 / best["SGEMM"] / 1e9
-    print(
-        f"{'':<15} {rate / ceiling:.0%} of SGEMM's {ceiling:.0f} GFLOP/s; target {case.target}x NumPy"
-    )
+    print(f"{'':<15} {rate / ceiling:.0%} of SGEMM's {ceiling:.0f} GFLOP/s; target {case.target}x")
     print(f"{'':<15} {loop / ours:.0f}x the one-thread C loop ({loop * 1e3:.0f} ms)")
     return peer / ours >= case.target
 

@@ -23,17 +23,17 @@ ROWS, FEATURES, CLASSES = 124_800, 784, 26
 BATCH_ROWS = 7800
 
 
-def batches(rows: int, classes: int) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
+def batches(rows: int) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
     """Uniform features, with labels drawn from a softmax model of them."""
     random = np.random.default_rng(0)
-    truth = random.normal(size=(FEATURES, classes)).astype(np.float32) * 0.3
+    truth = random.normal(size=(FEATURES, CLASSES)).astype(np.float32) * 0.3
     for start in range(0, rows, BATCH_ROWS):
         values = random.random((min(BATCH_ROWS, rows - start), FEATURES), np.float32) - 0.5
-        yield values, (values @ truth + random.gumbel(size=(len(values), classes))).argmax(axis=1)
+        yield values, (values @ truth + random.gumbel(size=(len(values), CLASSES))).argmax(axis=1)
 
 
 def letters(folder: Path, rows: int = ROWS, shard_rows: int | None = None) -> Dataset:
-    return write_batches(batches(rows, CLASSES), folder / f"letters-{rows}", shard_rows=shard_rows)
+    return write_batches(batches(rows), folder / f"letters-{rows}", shard_rows=shard_rows)
 
 
 class Timing(NamedTuple):

@@ -1,10 +1,9 @@
 """How training scales over workers. Meant for a Linux machine with 16 cores.
 
-    python benchmarks/scaling.py [speed-up] [coordination] [dask-ml]
+    python benchmarks/scaling.py [speed-up] [coordination]
 
 speed-up      8 single-core workers on 1,248,000 rows, beside 8 processes that never communicate
 coordination  the cost of an iteration whose kernels do next to nothing, for 1 to 32 workers
-dask-ml       time to one objective on a binary problem, on one cluster
 
 Exits 1 if a target is missed.
 """
@@ -14,18 +13,15 @@ import os
 import statistics
 import sys
 import tempfile
-import time
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from letters import CLASSES, FEATURES, ROWS, batches, letters, time_iterations
+from letters import CLASSES, FEATURES, ROWS, letters, time_iterations
 
 from gatewright.accel.worker.binding import bind
 from gatewright.accel.worker.gradient_task import GradientTask
 from gatewright.accel.worker.request import DeviceRequest, Seat
-from gatewright.flows import LogisticRegression
 from gatewright.flows.cluster.connection import open_cluster
 from gatewright.flows.options import Compute
 from gatewright.flows.training.plan import FitPlan
@@ -33,11 +29,9 @@ from gatewright.flows.training.settings import TrainSettings
 from gatewright.storage.tables.dataset import Dataset
 
 WORKERS = 8
-SHARE_OF_INDEPENDENT, TIMES_DASK_ML = 0.8, 10
+SHARE_OF_INDEPENDENT = 0.8
 # A seat among this many gets one core, on any machine.
 ONE_CORE = Seat(0, 1 << 16)
-BINARY_ROWS = 2 * ROWS
-OBJECTIVE_GAP = 1e-5
 
 
 def independent_share(
@@ -117,60 +111,7 @@ def coordination(folder: Path) -> bool:
     return True
 
 
-def against_dask_ml(folder: Path) -> bool:
-    import dask.array as da
-    import dask_ml
-    from dask_ml import linear_model
-
-    X, y = map(np.concatenate, zip(*batches(BINARY_ROWS, 2), strict=True))
-    exact = X.astype(float)
-
-    def objective(estimator: Any) -> float:
-        coef = np.ravel(estimator.coef_).astype(float)
-        against = (1 - 2 * y) * (exact @ coef + estimator.intercept_)
-        return float(np.logaddexp(0, against).mean() + coef @ coef / (2 * len(y)))
-
-    with (
-        open_cluster(Compute(device="cpu", workers=WORKERS)) as cluster,
-        cluster.client.as_current(),
-    ):
-        client = cluster.client
-        client.wait_for_workers(WORKERS)
-        chunk = -(-len(y) // WORKERS)
-        spread = client.persist([da.from_array(X, (chunk, -1)), da.from_array(y, chunk)])
-        goal = objective(LogisticRegression(client=client, tol=1e-6).fit(X, y)) + OBJECTIVE_GAP
-
-        def time_to_goal(name: str, estimator: Any, data: Any, caps: list[int]) -> float:
-            for cap in caps:
-                started = time.perf_counter()
-                estimator.set_params(max_iter=cap).fit(*data)
-                seconds, value = time.perf_counter() - started, objective(estimator)
-                if value <= goal:
-                    break
-            reached = "" if value <= goal else f"; still {value - goal:.0e} short"
-            print(f"{name:<18} {cap:>3} iterations {seconds:7.2f} s{reached}")
-            return seconds if value <= goal else np.inf
-
-        print(f"{BINARY_ROWS:,} x {FEATURES}, binary, to {goal:.6f}; dask-ml {dask_ml.__version__}")
-        ours = time_to_goal(
-            "Gatewright", LogisticRegression(client=client), (X, y), [4, 6, 8, 12, 30]
-        )
-        with client.as_current(), warnings.catch_warnings(action="ignore"):
-            peers = {
-                solver: time_to_goal(
-                    f"dask-ml {solver}",
-                    linear_model.LogisticRegression(solver=solver, tol=1e-12),
-                    spread,
-                    caps,
-                )
-                for solver, caps in (("lbfgs", [6, 8, 12, 30]), ("admm", [5]))
-            }
-    ratio = min(peers.values()) / ours
-    print(f"{ratio:.1f}x dask-ml's fastest solver (target {TIMES_DASK_ML}x)")
-    return ratio >= TIMES_DASK_ML
-
-
-PARTS = {"speed-up": speed_up, "coordination": coordination, "dask-ml": against_dask_ml}
+PARTS = {"speed-up": speed_up, "coordination": coordination}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

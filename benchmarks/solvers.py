@@ -3,20 +3,18 @@
     env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/solvers.py [--peer lbfgs]...
 
 Pixels / 255 in float32, softmax, C = 1. Every solver gets the fewest iterations that reach the
-objective, as computed here in float64, and its whole `fit` is timed. Needs Debian's
-dataset-fashion-mnist, or --folder. Exits 1 if a target is missed.
+objective, as computed here in float64, and its whole `fit` is timed. Exits 1 if a target is missed.
 """
 
 import argparse
-import gzip
 import sys
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import sklearn
+from fashion import training_set
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 from sklearn import linear_model
@@ -29,10 +27,6 @@ TARGETS = {"momentum": 3, "lbfgs": 5}
 # Where the search for the fewest iterations starts.
 FIRST_GUESS = {"momentum": 30, "lbfgs": 30}
 PEER_FIRST_GUESS = {"newton-cg": 13, "lbfgs": 640, "newton-cholesky": 7}
-
-
-def read_idx(file: Path, header_bytes: int) -> NDArray[np.uint8]:
-    return np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8, offset=header_bytes)
 
 
 def objective(estimator: Any, X: NDArray[np.float64], y: NDArray[np.uint8]) -> float:
@@ -62,21 +56,16 @@ def time_to_goal(estimator: Any, guess: int, X: NDArray[np.float32], y: NDArray[
                 sys.exit(f"{estimator} does not reach {GOAL}")
     seconds, value = trials[iterations]
     who = type(estimator).__module__.partition(".")[0]
-    print(
-        f"{who:<10} {estimator.solver:<15} {iterations:>4} iterations  {value:.5f}  {seconds:6.2f} s"
-    )
+    print(f"{who:<10} {estimator.solver:<15} {iterations:>4} steps  {value:.5f}  {seconds:6.2f} s")
     return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--peer", action="append", choices=PEER_FIRST_GUESS)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)
-    y = read_idx(arguments.folder / "train-labels-idx1-ubyte.gz", 8)
-    pixels = read_idx(arguments.folder / "train-images-idx3-ubyte.gz", 16).reshape(len(y), -1)
-    X = pixels / np.float32(255)
+    X, y = training_set()
     devices = LogisticRegression(device="cpu").fit(X[:200], y[:200]).devices_  # builds the kernel
     print(f"{devices[0]}; scikit-learn {sklearn.__version__}")
 

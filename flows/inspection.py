@@ -3,19 +3,22 @@
 import os
 from typing import Any
 
+from gatewright.storage.images.stored import describe_image_set, is_image_set
 from gatewright.storage.locations import Location
 from gatewright.storage.runs import Run, is_run, read_run
 from gatewright.storage.tables.dataset import Dataset, is_dataset
 
 
 def inspect(target: str | os.PathLike[str], *, size: int | None = None) -> dict[str, Any]:
-    """Describe a dataset, a run or a model. The key `kind` says which it is.
+    """Describe a dataset, an image set, a run or a model. The key `kind` says which it is.
 
     `size` is the image size for a model that leaves it open.
     """
     location = Location(target)
     if is_run(location):
         return describe_run(read_run(location))
+    if is_image_set(location):
+        return describe_image_set(location)
     if is_dataset(location):
         return describe_dataset(Dataset.open(location))
     from gatewright.storage.models.describe import describe_model

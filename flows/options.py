@@ -19,25 +19,25 @@ class Compute(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device: str = Field(
-        "auto",
+        default="auto",
         description="auto, cpu, gpu, fpga, fpga-sim, reference, or an id from `devices`; "
         "several, as in fpga,cpu, share the job.",
     )
     workers: int | None = Field(
-        None,
+        default=None,
         ge=1,
         le=MAX_LOCAL_WORKERS,
         description="Workers to start on this machine. Default: one for each device.",
     )
     scheduler: str | None = Field(
-        None, description="Use the workers of this Dask scheduler, such as tls://head:8786."
+        default=None, description="Use the workers of this Dask scheduler, such as tls://head:8786."
     )
     tls: str | None = Field(
-        None, description="Folder of the cluster's certificates. Default: $GATEWRIGHT_TLS."
+        default=None, description="Folder of the cluster's certificates. Default: $GATEWRIGHT_TLS."
     )
-    bitstream: str | None = Field(None, description="The .xclbin file for --device fpga.")
+    bitstream: str | None = Field(default=None, description="The .xclbin file for --device fpga.")
     device_memory: ByteSize | None = Field(
-        None,
+        default=None,
         gt=0,
         description="The most data that a worker keeps on its device, such as 4GB; "
         "the rest is streamed. Default: most of the device's memory.",

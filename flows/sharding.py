@@ -7,13 +7,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gatewright.flows.arguments import Path, shown, source_and_options
+from gatewright.flows.inference.options import IMAGE_OPTIONS, ImageShardOptions
 from gatewright.flows.inspection import describe_dataset
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.options import Compute, checked
 from gatewright.flows.running import run_command
 from gatewright.storage.errors import InputError
+from gatewright.storage.images.sources import is_image_source
+from gatewright.storage.images.stored import is_image_set
 from gatewright.storage.locations import Location
-from gatewright.storage.tables.arrays import Source
+from gatewright.storage.tables.arrays import Arrays, Source
 from gatewright.storage.tables.dataset import Dataset, is_dataset
 from gatewright.storage.tables.files import EachPart, in_turn
 from gatewright.storage.tables.options import ShardOptions
@@ -53,8 +56,19 @@ def shard(
     `labels` is an array or a file. `reading` takes the flags of `gatewright shard`: `label`,
     `divide_by`, `shard_rows`, `ignore`, `categorical`, `weight`, `missing`, `encoding` and so on.
     Large sources of several parts are read on `workers`, or on those of `scheduler` or `client`.
+    Image files become an image set for `infer`; `model` or `preprocess` says at what size.
     """
     arguments = dict(locals())
+    if is_image_source(source):
+        return run_command(
+            "shard",
+            partial(_shard_images, arguments),
+            shown(arguments),
+            track=track,
+            progress=progress,
+        )
+    for name in reading.keys() & IMAGE_OPTIONS:
+        raise InputError(f"--{name} is for image files, and the source is a table. Leave it out.")
     table, options = source_and_options(source, arguments)
     compute = checked(Compute, arguments)
 
@@ -72,6 +86,20 @@ def shard(
         track=track,
         progress=progress,
     )
+
+
+def _shard_images(arguments: dict[str, Any], monitor: Monitor) -> dict[str, Any]:
+    from gatewright.flows.inference.sharding import shard_images
+
+    given = {**arguments["reading"], "labels": arguments["labels"]}
+    for name in sorted(given.keys() - ImageShardOptions.model_fields.keys()):
+        flag = name.replace("_", "-")
+        raise InputError(f"--{flag} is for tables, and the source holds images. Leave it out.")
+    if any(arguments[name] is not None for name in ("workers", "scheduler", "client")):
+        monitor.info("No workers are used: images are decoded on this machine's cores.")
+    options = checked(ImageShardOptions, given)
+    source, target, overwrite = (arguments[name] for name in ("source", "dataset", "overwrite"))
+    return shard_images(source, target, options, overwrite=overwrite, monitor=monitor)
 
 
 @contextmanager
@@ -135,6 +163,11 @@ def dataset_for(
     data: Source, scratch: Location, options: ShardOptions, cluster: "Cluster", monitor: Monitor
 ) -> Dataset:
     """Open `data` if it is a dataset, or else shard it into `scratch`."""
+    if not isinstance(data, Arrays) and (is_image_set(data) or is_image_source(data)):
+        raise InputError(
+            f"{data} holds images. Turn them into a table first: "
+            "`gatewright infer MODEL IMAGES --features --out features.zarr`."
+        )
     if not is_dataset(data):
         scratch.remove()
         # One local worker is no faster than this process.

@@ -3,7 +3,6 @@
 Both take rows as they are in the source, so `--divide-by` is folded into the coefficients.
 """
 
-import io
 import json
 import warnings
 
@@ -94,11 +93,12 @@ def read_inaccel_weights(file: Location) -> LinearModel:
     """One-vs-rest weights for the classes 0, 1 and so on."""
     try:
         with warnings.catch_warnings(action="ignore"):  # an empty file is refused below
-            text = io.StringIO(file.read_bytes().decode("utf-8-sig"))
-            lines = [line.strip().removesuffix(",") for line in text]
-            table = np.loadtxt(lines, delimiter=",", ndmin=2)
+            text = file.read_bytes().decode("utf-8-sig")
+            lines = [line.strip().removesuffix(",") for line in text.splitlines()]
+            # Taken for a comment, a line that starts with #DIV/0! would renumber the classes.
+            table = np.loadtxt(lines, delimiter=",", ndmin=2, comments=None)
     except ValueError as error:
-        raise _not_weights(file, str(error).split(";")[0].rstrip(".")) from error
+        raise _not_weights(file, str(error).partition("; use")[0].rstrip(".")) from error
     features = table.shape[1] - INACCEL_PADDING - 1
     if len(table) < 2 or features < 1 or np.any(table[:, features + 1 :]):
         raise _not_weights(file, f"it needs 2 or more lines that end in {INACCEL_PADDING} zeros")
@@ -111,5 +111,6 @@ def read_inaccel_weights(file: Location) -> LinearModel:
 
 def _not_weights(file: Location, cause: str) -> InputError:
     return InputError(
-        f"{file} is neither a run folder nor InAccel's weights.out: {cause}. Check the path."
+        f"{file} is neither a run folder nor InAccel's weights.out: {cause}. "
+        "Check the path; the file holds a line of comma-separated numbers for each class."
     )

@@ -38,3 +38,13 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("GATEWRIGHT_TEST_DATA does not name the folder of public test files")
     return Path(folder)
+
+
+@pytest.fixture
+def processes(tmp_path):
+    """Starts processes that end with the test."""
+    from support.cluster import Processes
+
+    started = Processes(tmp_path)
+    yield started
+    started.close()

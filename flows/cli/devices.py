@@ -18,7 +18,7 @@ def devices_command(as_json: bool) -> None:
     rows = [
         [
             *(device[key] for key in ("id", "name", "runtime", "compute_units")),
-            size_text(device["memory_bytes"]),
+            size_text(device["memory_bytes"]) if device["memory_bytes"] else "-",
             device["problem"] or "works",
         ]
         for device in found

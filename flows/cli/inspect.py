@@ -61,6 +61,20 @@ def _dataset(dataset: Description) -> Printed:
     return facts, (["Feature", *map(str.capitalize, names)], rows)
 
 
+def _image_set(images: Description) -> Printed:
+    facts = {
+        "Image set": images["path"],
+        "Images": f"{images['images']:,} in {images['shards']:,} shard(s)",
+        "Shape": _shape(images["shape"]),
+        "Framing": images["framing"],
+        "Labelled": f"{images['labelled']:,}" if images["labelled"] else None,
+        "Unusable": f"{images['failed']:,}: {_first(images['first_failures'])}"
+        if images["failed"]
+        else None,
+    }
+    return facts, None
+
+
 def _run(run: Description) -> Printed:
     settings = [
         f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
@@ -113,12 +127,22 @@ def _model(model: Description) -> Printed:
     header = ["Layer", "Kind", "Shape", "Weights", "Operations", "Memory", "Details"]
     if model["quantization"]:
         facts |= quantization_facts(model["quantization"])
+    if model["fpga_host_steps"]:
+        facts["Left to an FPGA's host"] = _host_steps(model)
     if pipecnn := model["pipecnn"]:
         facts |= _pipecnn_facts(pipecnn)
         header += pipecnn["largest"]
         for row, layer in zip(rows, model["layers"], strict=True):
             row += [layer.get(buffer, "") for buffer in pipecnn["largest"]]
     return facts, (header, rows)
+
+
+def _host_steps(model: Description) -> str:
+    kinds = {layer["name"]: layer["kind"] for layer in model["layers"]}
+    return ", ".join(
+        f"{name} ({kinds[name] if part == 'all' else 'scaling its sums'})"
+        for name, part in model["fpga_host_steps"].items()
+    )
 
 
 def _pipecnn_facts(pipecnn: Description) -> dict[str, Any]:
@@ -140,4 +164,4 @@ def _shape(sizes: list[int]) -> str:
     return " x ".join(map(str, sizes))
 
 
-PRINTERS = {"dataset": _dataset, "run": _run, "model": _model}
+PRINTERS = {"dataset": _dataset, "image set": _image_set, "run": _run, "model": _model}

@@ -4,6 +4,7 @@ import click
 
 from gatewright.flows.cli.flags import flags_from, given, json_flag, overwrite_flag, track_flag
 from gatewright.flows.cli.inspect import print_description
+from gatewright.flows.inference.options import ImageShardOptions
 from gatewright.flows.options import DEVICE_OPTIONS, Compute
 from gatewright.storage.tables.options import ShardOptions
 
@@ -12,6 +13,7 @@ from gatewright.storage.tables.options import ShardOptions
 @click.argument("source")
 @click.argument("dataset")
 @flags_from(ShardOptions)
+@flags_from(ImageShardOptions, without=ShardOptions.model_fields)
 @flags_from(Compute, without=DEVICE_OPTIONS)
 @overwrite_flag
 @track_flag
@@ -21,6 +23,7 @@ def shard_command(source: str, dataset: str, as_json: bool, **options: Any) -> N
 
     SOURCE is delimited text, Parquet, LIBSVM, IDX or .npz, or a folder or glob of such parts.
     Large sources of several parts are read in parallel, by default on a worker for each core.
+    A folder, pattern or list of image files becomes an image set, decoded once for `infer`.
     """
     from gatewright.flows.sharding import shard
 

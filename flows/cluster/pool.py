@@ -230,7 +230,7 @@ class Pool:
                 self._adopt(await asyncio.wait_for(self._list_workers(), interval))
                 misses = 0
             except TimeoutError:
-                misses += 1
+                misses, pause = misses + 1, 0
             except OSError:
                 misses, pause = misses + 1, interval
             await asyncio.sleep(pause)

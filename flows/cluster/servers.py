@@ -11,7 +11,8 @@ from typing import Any
 
 import dask.config
 from distributed import Nanny, Scheduler, Security, rpc
-from distributed.comm.addressing import get_address_host
+from distributed.comm.addressing import get_address_host, unparse_host_port
+from distributed.utils import get_ip
 
 from gatewright.accel.worker.binding import card_count
 from gatewright.accel.worker.pinned import PinnedWorker
@@ -28,6 +29,7 @@ NO_WEB_PAGES: dict[str, Any] = {
     "distributed.worker.http.routes": [],
 }
 WEB_ADDRESS = "127.0.0.1:0"
+EVERY_INTERFACE = ("0.0.0.0", "::")
 # Workers may be started before their scheduler.
 TIMEOUTS_TO_JOIN = 3
 
@@ -53,9 +55,11 @@ def run_scheduler(host: str, port: int, tls: str | None, insecure: bool, monitor
                 f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
             ) from error
         async with scheduler:
-            monitor.info(f"Scheduler at {scheduler.address}")
+            name = socket.gethostname() if host in EVERY_INTERFACE else host
+            address = f"{'tls' if security else 'tcp'}://{unparse_host_port(name, scheduler.port)}"
+            monitor.info(f"Scheduler at {address}")
             flags = " --tls FOLDER" if security else " --insecure" if insecure else ""
-            monitor.info(f"On each node, run: gatewright worker {scheduler.address}{flags}")
+            monitor.info(f"On each node, run: gatewright worker {address}{flags}")
             await _until_stopped(scheduler.finished())
 
     with dask.config.set(NO_WEB_PAGES), quiet_dask():
@@ -80,7 +84,8 @@ def run_workers(
         return Nanny(
             address,
             name=f"{socket.gethostname()}-{os.getpid()}-{number}",
-            host=host,
+            # Left to itself, a nanny's worker listens on every interface.
+            host=host or get_ip(get_address_host(address)),
             protocol=address.partition("://")[0],
             security=security,
             nthreads=1,

@@ -149,6 +149,10 @@ class ImageShardOptions(FramingOptions):
     shard_rows: int | None = Field(default=None, ge=1, description="Images in a shard.")
 
 
+# What `shard` takes for images and not for tables.
+IMAGE_OPTIONS = frozenset({"model", *FramingOptions.model_fields})
+
+
 def pair(text: str) -> tuple[int, int]:
     lengths = [int(part) for part in text.split("x")]
     return lengths[0], lengths[-1]

@@ -15,6 +15,7 @@ from gatewright.flows.solvers.curvature import Curvature
 from gatewright.flows.solvers.preconditioner import Preconditioner
 from gatewright.flows.solvers.state import State, dot
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.errors import InputError
 
 # Relative noise of an objective from float32 kernels.
 VALUE_NOISE = 3e-7
@@ -70,6 +71,8 @@ class Descent(ABC):
     def advance(self, state: State, value: float, gradient: Floats) -> State:
         new = state.successor()
         if new.iteration == 0:
+            if math.isinf(value):
+                raise InputError("The warm start's loss on this data is not finite. Leave it out.")
             self.accept(new, value, gradient)
             self.restart(new)
         else:

@@ -131,7 +131,7 @@ class Objective:
 
     def from_given_units(self, given: Floats) -> Floats:
         coefficients = given[:, :-1] / self._divide_by
-        intercepts = given[:, -1] + coefficients @ self._centre
+        intercepts = given[:, -1] + np.einsum("kj,j->k", coefficients, self._centre)
         return np.column_stack([coefficients * self._scale, intercepts]) * self.varies
 
     def gradient_in_given_units(self, gradient: Floats) -> Floats:

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
+from gatewright.flows.solvers.blas import pin_this_thread
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature, weighted_gram
 from gatewright.kernels.logistic.problem import Floats
 
@@ -117,7 +118,7 @@ class Preconditioner:
 
     def _dense_by_class(self, columns: Columns) -> Solve:
         # Each matrix is one thread's work, so the bits do not depend on the thread count.
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(os.cpu_count(), initializer=pin_this_thread) as threads:
             inverses = list(threads.map(lambda v: self._dense(columns, v), self.rows.variances.T))
         return lambda gradient: np.concatenate(
             [inverse.times(row[None]) for inverse, row in zip(inverses, gradient, strict=True)]

@@ -1,20 +1,19 @@
 """The fit loop: evaluate, step, report, checkpoint."""
 
 import math
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from gatewright.accel.worker.gradient_task import GradientTask
 from gatewright.flows.cluster.connection import Cluster
 from gatewright.flows.cluster.workers import InProcess, open_workers
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.solvers.bgd import Bgd
+from gatewright.flows.solvers.blas import one_blas_thread
 from gatewright.flows.solvers.curvature import Curvature
 from gatewright.flows.solvers.lbfgs import Lbfgs
 from gatewright.flows.solvers.momentum import Momentum
@@ -87,7 +86,7 @@ def fit(
         reducer = Reducer(pool, dataset, objective)
         curvature = Curvature(objective, reducer.load())
         solver = _solver(settings, curvature)
-        with _one_blas_thread(), _saving_on_failure(progress), np.errstate(all="ignore"):
+        with one_blas_thread(), _saving_on_failure(progress), np.errstate(all="ignore"):
             state = progress.state or solver.start(plan.start)
             while not state.stop:
                 state = solver.advance(state, *reducer.evaluate(state.trial))
@@ -95,8 +94,9 @@ def fit(
                     state.stop = "iterations"
                 progress.record(state)
                 monitor.progress(state.iteration, settings.iterations, _note(state))
+            model = plan.model(state.point)
         return Fit(
-            plan.model(state.point),
+            model,
             state,
             progress.history(),
             reducer.workers(),
@@ -126,19 +126,3 @@ def _saving_on_failure(progress: Progress) -> Iterator[None]:
         with suppress(GatewrightError):
             progress.save()
         raise
-
-
-_blas_lock = threading.Lock()
-_blas_limits: list[threadpool_limits] = []
-
-
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """BLAS rounds differently with more threads. The limit lasts until the last fit ends."""
-    with _blas_lock:
-        _blas_limits.append(threadpool_limits(1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            _blas_limits.pop().restore_original_limits()

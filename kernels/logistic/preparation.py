@@ -10,7 +10,7 @@ import numpy.typing as npt
 from gatewright.kernels.logistic.problem import Floats, Rows
 
 # Float64 temporaries of this many values stay in cache.
-VALUES_PER_STEP = 1 << 17
+VALUES_PER_STEP = 1 << 15
 
 
 class Sample(NamedTuple):
@@ -86,10 +86,14 @@ class Preparation:
     def _standardise(self, stored: npt.NDArray[Any]) -> npt.NDArray[np.float32]:
         """Centre in float64 before casting, or Unix times lose their digits."""
         result = np.empty(stored.shape, np.float32)
+        reciprocals = 1 / self.scale  # exact: scales are powers of two
         step = max(1, VALUES_PER_STEP // stored.shape[1])
         for start in range(0, len(stored), step):
             part = slice(start, start + step)
-            np.divide(stored[part] - self.centre, self.scale, out=result[part], casting="same_kind")
+            centred = stored[part].astype(np.float64)
+            centred -= self.centre
+            centred *= reciprocals
+            result[part] = centred
         return result
 
     def _outlier_positions(self, values: npt.NDArray[Any]) -> npt.NDArray[np.intp]:

@@ -7,6 +7,7 @@ from sklearn import datasets
 
 from gatewright.flows.cli import COMMANDS, main
 from support.cluster import gatewright
+from support.images import write_images
 
 NO_OPENCL = """
 import importlib.metadata, os
@@ -74,6 +75,23 @@ def test_shard_train_inspect_predict_export(folder, here):
     assert (code, "Accuracy     97.33%" in output) == (0, True)
     assert here("export", "run", "--to", "onnx", "--out", "iris.onnx")[0] == 0
     assert (folder / "iris.onnx").stat().st_size > 0
+
+
+def test_shard_and_inspect_take_images_too(folder, here):
+    write_images(folder / "photos", 3)
+    (folder / "photos/broken.jpg").write_bytes(b"not a picture")
+    code, output, _ = here("shard", "photos", "set.zarr", "--preprocess", "none", "--size", 6)
+    assert (code, "Images     4 in 1 shard(s)" in output) == (0, True)
+    described = json.loads(here("inspect", "set.zarr", "--json")[1])
+    assert (described["shape"], described["failed"]) == ([6, 6, 3], 1)
+    for command, cause in {
+        "shard photos other.zarr --divide-by 2": "--divide-by is for tables",
+        "shard iris.csv other.zarr --size 6": "--size is for image files",
+        "train photos --out run": "--features",
+        "train set.zarr --out run": "--features",
+    }.items():
+        code, _, error = here(*command.split())
+        assert (code, cause in error) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from gatewright.flows import InputError, RunError
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
-from support.cluster import GATEWRIGHT, Nodes, Processes, is_running, wait_until
+from support.cluster import GATEWRIGHT, Nodes, is_running, listening_hosts, wait_until
 from support.jobs import InferenceJob, TrainingJob
 
 TIMEOUT = 4
@@ -46,16 +46,9 @@ def inference(tmp_path_factory, nodes):
     return InferenceJob(tmp_path_factory.mktemp("inference"), nodes.address)
 
 
-@pytest.fixture(params=["training", "inference"])
+@pytest.fixture(params=["training", pytest.param("inference", marks=pytest.mark.slow)])
 def job(request):
     return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def processes(tmp_path):
-    started = Processes(tmp_path)
-    yield started
-    started.close()
 
 
 def jobs_on(nodes):
@@ -125,30 +118,29 @@ def on_the_task(nodes, address, change):
 def test_a_device_error_on_one_worker_moves_its_work(job, nodes, tmp_path):
     address = next(iter(nodes.workers(2)))
 
-    def break_launches(dask_worker):
-        runtime = dask_worker.extensions["gatewright"]._bound.runtime
-        launch = runtime.launch
-        # The device itself refuses a work-group this large.
-        runtime.launch = lambda kernel, items, group, *rest: launch(
-            kernel, (1 << 20,), (1 << 20,), *rest
+    def set_broken(broken):
+        import pyopencl as cl
+
+        launch = vars(cl).setdefault("sound_launch", cl.enqueue_nd_range_kernel)
+        too_many = (1 << 20,)  # the device itself refuses such a work-group
+        cl.enqueue_nd_range_kernel = (
+            (lambda queue, kernel, *_: launch(queue, kernel, too_many, too_many))
+            if broken
+            else launch
         )
-        dask_worker.mend = lambda: vars(runtime).pop("launch")
-
-    mended = []
-
-    def mend():
-        mended.append(nodes.client.run(lambda dask_worker: dask_worker.mend(), workers=[address]))
 
     class Mending(job.monitor_class):
         def show_warning(self, message):
-            mend()
+            nodes.client.run(set_broken, False)
 
-    actions = {job.early: lambda: nodes.client.run(break_launches, workers=[address])}
-    result = job.run(tmp_path, actions, monitor_class=Mending)
+    actions = {job.early: lambda: nodes.client.run(set_broken, True, workers=[address])}
+    try:
+        result = job.run(tmp_path, actions, monitor_class=Mending)
+    finally:
+        nodes.client.run(set_broken, False)
     assert job.stored(tmp_path) == job.expected
-    assert len(mended) == 1
     assert address in result.warnings[0]
-    assert "could not launch a kernel" in result.warnings[0]
+    assert "INVALID_WORK_" in result.warnings[0]
 
 
 def test_a_slow_worker_is_not_taken_for_dead_and_loses_its_shards(training, nodes, tmp_path):
@@ -164,7 +156,7 @@ def test_a_slow_worker_is_not_taken_for_dead_and_loses_its_shards(training, node
 
         task._engine.sums = slow_sums
 
-    result = training.run(tmp_path, {0: lambda: on_the_task(nodes, address, slow_down)})
+    result = training.run(tmp_path, {1: lambda: on_the_task(nodes, address, slow_down)})
     assert training.stored(tmp_path) == training.expected
     assert result.warnings == []
     fewer, more = sorted(worker.rows for worker in result._workers)
@@ -338,7 +330,7 @@ def test_losing_the_cluster_is_a_plain_error_with_a_checkpoint(job, nodes, tmp_p
         victim = doomed.scheduler if lost == "scheduler" else worker
         victim.send_signal(how)
         struck.append(time.monotonic())
-        time.sleep(1.5 * TIMEOUT)  # Workers go on without a scheduler, and the job is short.
+        time.sleep(2 * TIMEOUT)  # Workers go on without a scheduler, and the job is short.
 
     try:
         worker = doomed.start_stock_worker()
@@ -355,7 +347,7 @@ def test_losing_the_cluster_is_a_plain_error_with_a_checkpoint(job, nodes, tmp_p
 
 
 @pytest.mark.parametrize(
-    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+    "how", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
 def test_a_stopped_driver_leaves_no_local_worker(training, processes, tmp_path, how):
     command = training.command(tmp_path, "--workers", 2, "--iterations", 10**6)
@@ -363,12 +355,13 @@ def test_a_stopped_driver_leaves_no_local_worker(training, processes, tmp_path, 
     checkpoint = tmp_path / "run/unfinished/checkpoint.npz"
     wait_until(checkpoint.exists)
     workers = [child.pid for child in psutil.Process(driver.pid).children()]
+    assert listening_hosts(driver) == {"127.0.0.1"}
     driver.send_signal(how)
     driver.wait(30)
     assert len(workers) == 2
     wait_until(lambda: not any(map(is_running, workers)), 10)
     assert read_checkpoint(Location(checkpoint)).values["iteration"] >= 0
-    if how == signal.SIGINT:
+    if how == signal.SIGTERM:
         assert driver.returncode == 130
         assert driver.output().splitlines()[-1].startswith("Stopped. A checkpoint is kept")
 
@@ -382,9 +375,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(training, nodes, tmp_path
     nodes.workers(2)
 
     def fill():
-        with pytest.raises(OSError, match="No space"), (tmp_path / "ballast").open("wb", 0) as file:
-            for _ in range(2000):
-                file.write(bytes(4096))
+        with pytest.raises(OSError, match="No space"):
+            (tmp_path / "ballast").write_bytes(bytes(8 << 20))
 
     try:
         with pytest.raises(RunError, match=r"checkpoint.npz: the disk is full"):

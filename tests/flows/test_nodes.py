@@ -14,21 +14,23 @@ import psutil
 import pytest
 from distributed import Client
 
-from gatewright.flows import InputError, inspect, predict, shard, train
+from gatewright.flows import InputError, infer, inspect, predict, shard, train
 from gatewright.flows.cluster.tls import is_loopback, security_from, write_certificates
 from gatewright.flows.training.placement import Pace, place, shard_counts
-from support.cluster import GATEWRIGHT, Nodes, Processes, free_port, gatewright, wait_until
+from support.cluster import (
+    GATEWRIGHT,
+    Nodes,
+    free_port,
+    gatewright,
+    is_running,
+    listening_hosts,
+    wait_until,
+)
 from support.fitting import drawn
+from support.images import TinyModel, write_images
 from support.prerequisites import require
 
 X, Y = drawn(6 * 512, 20, 3, strength=4)
-
-
-@pytest.fixture
-def processes(tmp_path):
-    started = Processes(tmp_path)
-    yield started
-    started.close()
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +43,6 @@ def nodes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected():
     return train(X, Y, workers=1, progress=False).coef
-
-
-def listening_hosts(process):
-    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-    sockets = [socket for member in family for socket in member.net_connections()]
-    return {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
 
 
 def test_a_cluster_under_tls(processes, tmp_path, expected, monkeypatch):
@@ -78,10 +74,7 @@ def test_a_cluster_under_tls(processes, tmp_path, expected, monkeypatch):
     assert worker.wait(60) == 1
     assert worker.output().splitlines()[-1].endswith("has gone, so the workers stopped.")
     assert "Traceback" not in worker.output() + scheduler.output()
-    assert psutil.wait_procs(children, 10)[1] in (
-        [],
-        [c for c in children if c.status() == "zombie"],
-    )
+    wait_until(lambda: not any(is_running(child.pid) for child in children), 10)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +224,15 @@ def test_datasets_runs_and_predictions_on_s3(bucket, expected, monkeypatch):
         train("s3://bucket/data.zarr")
 
 
+@pytest.mark.slow
+def test_inference_on_s3(bucket, tmp_path):
+    tiny, pixels = TinyModel(tmp_path / "tiny.onnx"), write_images(tmp_path / "photos", 40)
+    bucket.put(str(tmp_path / "photos"), "bucket/photos", recursive=True)
+    infer(tiny.path, "s3://bucket/photos", "s3://bucket/logits.npy", scale="1/255", workers=2)
+    with bucket.open("bucket/logits.npy") as file:
+        assert np.load(file) == pytest.approx(tiny.logits(pixels / 255), abs=1e-4)
+
+
 class Network:
     """Hosts in network namespaces of their own, on a bridge in yet another."""
 
@@ -279,7 +281,7 @@ def test_a_cut_link_between_hosts_under_tls(network, processes, tmp_path):
     head = network.add_host("head", "10.77.0.1")
     address = "tls://10.77.0.1:8786"
     scheduler = processes.start(
-        *head, *GATEWRIGHT, "scheduler", "--host", "0.0.0.0", env=environment
+        *head, *GATEWRIGHT, "scheduler", "--host", "10.77.0.1", env=environment
     )
     wait_until(lambda: address in scheduler.output())
     for number in (2, 3):

@@ -1,9 +1,12 @@
 """Solvers reach the optimum that an independent float64 method finds."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from scipy.special import expit
 from sklearn import datasets, linear_model
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gatewright.flows.solvers import preconditioner
 from gatewright.storage.errors import InputError, RunError
@@ -202,6 +205,17 @@ def test_shapes_past_other_tools_limits(rows, features, classes):
     gradient = (probabilities - np.eye(classes)[y]).T @ X / rows + 0.05 * model.coef
     assert fit.state.converged
     assert np.abs(gradient).max() < 1e-4
+
+
+def test_the_bits_do_not_depend_on_the_calling_thread_or_its_blas_limit():
+    X, y = drawn(3000, 20, 3)
+    with threadpool_limits(1):
+        expected = fit_here(X, y).model.coef
+    before = threadpool_info()
+    with ThreadPoolExecutor(2) as threads:
+        fits = list(threads.map(lambda _: fit_here(X, y), range(3)))
+    assert all(np.array_equal(fit.model.coef, expected) for fit in fits)
+    assert threadpool_info() == before
 
 
 def test_inputs_past_the_limits_are_refused():
