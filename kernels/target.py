@@ -17,5 +17,7 @@ class Target:
     """90 for compute capability 9.0; 0 where inline PTX is not available."""
     clang_builtins: bool = False
     """Whether the compiler is known to accept `__builtin_prefetch` and its kin."""
-    vnni_lanes: int = 0
-    """32-bit lanes of the widest `vpdpbusd` that a kernel may use as inline assembly, or 0."""
+    assembly_lanes: int = 0
+    """32-bit lanes that inline x86 assembly may use: 16 with AVX-512, 8 with AVX2, or else 0."""
+    has_vnni: bool = False
+    """Whether that assembly may use `vpdpbusd`, at that width."""

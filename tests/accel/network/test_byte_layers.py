@@ -90,23 +90,28 @@ def test_a_batch_that_goes_to_a_gpu_in_pieces_arrives_whole(runtime, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("flags", "lanes"),
+    ("flags", "expected"),
     [
-        ("avx2 avx512f avx512_vbmi", 0),
-        ("avx2 avx_vnni", 8),
-        ("avx_vnni avx512_vnni", 16),
-        (None, 0),
+        (None, (0, False)),
+        ("sse4_2 avx", (0, False)),
+        ("avx2 avx512f", (8, False)),
+        ("avx2 avx_vnni", (8, True)),
+        ("avx2 avx512bw avx_vnni", (16, False)),
+        ("avx2 avx512bw avx512_vnni", (16, True)),
     ],
 )
-def test_assembly_is_only_for_pocl_on_a_processor_with_the_instruction(
-    runtime, flags, lanes, tmp_path, monkeypatch
+def test_assembly_is_only_for_pocl_on_a_processor_with_the_instructions(
+    runtime, flags, expected, tmp_path, monkeypatch
 ):
+    if "PoCL" not in runtime.device.runtime:
+        expected = (0, False)
+    elif runtime.target.vector_floats < expected[0]:
+        pytest.skip("this processor's vectors are narrower")
     monkeypatch.setattr(opencl, "PROCESSORS", tmp_path / "cpuinfo")
     if flags:
         opencl.PROCESSORS.write_text(f"flags\t\t: fpu {flags}\n")
-    width = runtime.target.vector_floats if "PoCL" in runtime.device.runtime else 0
-    expected = max(choice for choice in (0, 8, 16) if choice <= min(lanes, width))
-    assert Runtime(runtime.device).target.vnni_lanes == expected
+    target = Runtime(runtime.device).target
+    assert (target.assembly_lanes, target.has_vnni) == expected
 
 
 def test_a_device_that_miscompiles_the_product_fails_its_check(runtime):
@@ -139,13 +144,13 @@ def test_every_tensor_core_tile_gives_the_same_bytes(runtime, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lanes", [0, 8])
-def test_older_processors_kernels_give_the_same_bytes(first_runtime, lanes):
-    if first_runtime.target.vnni_lanes <= lanes:
-        pytest.skip("this device has no wider kernel")
-    if lanes and "avx_vnni" not in opencl.PROCESSORS.read_text().split():
+@pytest.mark.parametrize(("lanes", "has_vnni"), [(0, False), (8, False), (8, True), (16, False)])
+def test_older_processors_kernels_give_the_same_bytes(first_runtime, lanes, has_vnni):
+    if first_runtime.target.assembly_lanes < max(8, lanes):
+        pytest.skip("this device takes no such assembly")
+    if has_vnni and "avx_vnni" not in opencl.PROCESSORS.read_text().split():
         pytest.skip("needs AVX-VNNI")
-    older = shaped_as(first_runtime, vnni_lanes=lanes, vector_floats=8)
+    older = shaped_as(first_runtime, assembly_lanes=lanes, has_vnni=has_vnni, vector_floats=lanes)
     for network in NETWORKS.values():
         assert_same_bytes(older, network)
 

@@ -140,7 +140,7 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
     tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
     program = integer_program(
         replace(target, vector_floats=width),
-        "quads_vnni.cl" if target.vnni_lanes else "quads_portable.cl",
+        _quads_file(target),
         "product.cl",
         "product_cpu.cl",
         TILE_PIXELS=tile.pixels,
@@ -157,6 +157,12 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
         return count, blocks, groups
 
     return Launch(program, "byte_product", arguments, (1, 1, 1), items)
+
+
+def _quads_file(target: Target) -> str:
+    if not target.assembly_lanes:
+        return "quads_portable.cl"
+    return "quads_vnni.cl" if target.has_vnni else "quads_avx.cl"
 
 
 def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
@@ -222,7 +228,7 @@ def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> La
         simple_program(target),
         "byte_depthwise",
         Tensor(layer.inputs[0]),
-        padded(cells, width),
+        padded(cells, width).reshape(len(cells), -1, width).swapaxes(0, 1),
         weights.scales(layer, bias, 1, width, width),
         Tensor(layer.inputs[-1]),
         Tensor(layer.output),

@@ -6,11 +6,12 @@ from gatewright.kernels.network.opencl.tiles import CpuTile, ceil_div, round_up
 from gatewright.kernels.target import Target
 
 PORTABLE_LANES = 8
-# By `Target.vnni_lanes`. Portable code needs half of its 16 registers to widen the bytes.
+# By lanes, and whether there is VNNI. Without it, widened bytes take half of the registers.
 CPU_TILES = {
-    16: (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.8)),
-    8: (CpuTile(6, 2, 1.0),),
-    0: (CpuTile(4, 2, 1.0),),
+    (16, True): (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.8)),
+    (16, False): (CpuTile(8, 2, 1.0),),
+    (8, True): (CpuTile(6, 2, 1.0),),
+    (8, False): (CpuTile(4, 2, 1.0),),
 }
 WARP_ITEMS = 32
 WARP_CHANNELS = 64
@@ -25,13 +26,13 @@ def unit_bytes(target: Target) -> int:
 
 
 def cpu_lanes(target: Target) -> int:
-    return target.vnni_lanes or PORTABLE_LANES
+    return target.assembly_lanes or PORTABLE_LANES
 
 
 def cpu_tile(target: Target, outputs: int) -> CpuTile:
     """The fastest tile for `outputs` channels, counting the padding of the last panel."""
     return min(
-        CPU_TILES[target.vnni_lanes],
+        CPU_TILES[cpu_lanes(target), target.has_vnni],
         key=lambda tile: round_up(outputs, tile.vectors * cpu_lanes(target)) / tile.speed,
     )
 
