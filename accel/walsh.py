@@ -16,8 +16,8 @@ from gatewright.kernels.walsh.passes import Pass, group_items, plan_passes
 from gatewright.storage.errors import DeviceError, InputError
 
 Floats32 = npt.NDArray[np.float32]
-Work = Callable[[cl.Buffer, int], None]
-"""Queues kernels that change a buffer of so many floats in place."""
+Work = Callable[[cl.Buffer, cl.Buffer, int], None]
+"""Queues kernels that read so many floats from one buffer into another, or into the same."""
 
 TOLERANCE = 1e-6
 # A larger batch goes to the device in parts.
@@ -32,23 +32,21 @@ class WalshEngine:
 
     def transform(self, values: Floats32) -> Floats32:
         length = values.shape[-1]
-        return self._in_parts(
-            values, length, lambda data, size: self._transform(data, size, length)
-        )
+        return self._in_parts(values, length, functools.partial(self._transform, length=length))
 
     def convolve(self, values: Floats32, kernel: Floats32) -> Floats32:
         """XOR with j < K stays within a block of K values, so transforms of length K suffice."""
         length = len(kernel)
         self._require_room(length)
         spectrum = self._runtime.upload(kernel)
-        self._transform(spectrum, length, length)
+        self._transform(spectrum, spectrum, length, length)
         step = plan_passes(length, self._runtime.target)[0]
         scalars = (np.uint64(length // step.lanes), np.float32(1 / length))
 
-        def convolve_blocks(data: cl.Buffer, size: int) -> None:
-            self._transform(data, size, length)
+        def convolve_blocks(source: cl.Buffer, data: cl.Buffer, size: int) -> None:
+            self._transform(source, data, size, length)
             self._launch(step, "multiply_rows", data, size // step.lanes, spectrum, *scalars)
-            self._transform(data, size, length)
+            self._transform(data, data, size, length)
 
         return self._in_parts(values, length, convolve_blocks)
 
@@ -65,26 +63,28 @@ class WalshEngine:
 
     def _through_device_memory(self, values: Floats32, result: Floats32, work: Work) -> None:
         data = self._runtime.upload(values)
-        work(data, len(values))
+        work(data, data, len(values))
         self._runtime.read(data, result)
 
     def _in_host_memory(self, values: Floats32, result: Floats32, work: Work) -> None:
-        """A CPU works in the result itself. A buffer of its own would cost more than the sums."""
+        """A CPU works in the arrays themselves. Copying them would cost more than the sums."""
         runtime = self._runtime
-        result[:] = values
         with runtime.explaining("work in the host's memory"):
             data = cl.Buffer(runtime.context, cl.mem_flags.USE_HOST_PTR, hostbuf=result)
-            work(data, len(values))
+            flags = cl.mem_flags.USE_HOST_PTR | cl.mem_flags.READ_ONLY
+            source = cl.Buffer(runtime.context, flags, hostbuf=values)
+            work(source, data, len(values))
             # Mapping is what makes the host's array current.
             mapped, _ = cl.enqueue_map_buffer(
                 runtime.queue, data, cl.map_flags.READ, 0, result.shape, result.dtype
             )
             mapped.base.release().wait()
 
-    def _transform(self, data: cl.Buffer, size: int, length: int) -> None:
+    def _transform(self, source: cl.Buffer, data: cl.Buffer, size: int, length: int) -> None:
         for step in plan_passes(length, self._runtime.target):
             items = size // step.floats_per_item
-            self._launch(step, "walsh_pass", data, items, np.int32(step.stride_bits))
+            self._launch(step, "walsh_pass", data, items, source, np.int32(step.stride_bits))
+            source = data
 
     def _launch(self, step: Pass, name: str, data: cl.Buffer, items: int, *others: Any) -> None:
         runtime = self._runtime

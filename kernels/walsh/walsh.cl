@@ -1,4 +1,4 @@
-// Stages of the Walsh transform, in place. Each stage turns pairs (a, b) into (a + b, a - b).
+// Stages of the Walsh transform. Each stage turns pairs (a, b) into (a + b, a - b).
 //
 // A work-item holds 2^STAGES vectors of LANES floats in registers, so one pass over memory does
 // several stages. Rows need no index of their own: no pair reaches across the end of a row.
@@ -13,8 +13,10 @@
 
 #if LANES == 1
 typedef float Vector;
+#define LOAD(index, floats) (floats)[index]
 #else
 typedef JOIN(float, LANES) Vector;
+#define LOAD JOIN(vload, LANES)
 #endif
 
 // Pairing neighbours and sending sums to the front and differences to the back, log2(LANES) times,
@@ -29,20 +31,22 @@ static Vector transform_lanes(Vector values) {
     return values;
 }
 
-// The first of this pass's stages pairs vectors that lie 2^stride_bits apart.
-__kernel void walsh_pass(__global Vector *data, ulong items, int stride_bits) {
+// The first of this pass's stages pairs vectors that lie 2^stride_bits apart. `source` may be
+// `data` itself, or a caller's array of any alignment.
+__kernel void walsh_pass(__global Vector *data, ulong items, __global const float *source,
+                         int stride_bits) {
     const size_t item = get_global_id(0);
     if (item >= items) {
         return;
     }
     const size_t stride = (size_t)1 << stride_bits;
     const size_t below = item & (stride - 1);
-    __global Vector *first = data + ((item - below) << STAGES) + below;
+    const size_t first = ((item - below) << STAGES) + below;
 
     Vector held[HELD];
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-        held[i] = transform_lanes(first[i * stride]);
+        held[i] = transform_lanes(LOAD(first + i * stride, source));
     }
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) {
@@ -58,7 +62,7 @@ __kernel void walsh_pass(__global Vector *data, ulong items, int stride_bits) {
     }
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-        first[i * stride] = held[i];
+        data[first + i * stride] = held[i];
     }
 }
 
