@@ -117,6 +117,7 @@ def test_the_description_is_plain_and_counts_right():
         "details": "3x3, pad 1, relu",
         "inputs": ["relu1"],
         "shape": [32, 8, 8],
+        "type": "float32",
         "parameters": 4640,
         "operations": 589824,
         "output_bytes": 8192,
