@@ -1,12 +1,14 @@
 """Sharding speed beside plain readers and writers, and peak memory on a large CSV file.
 
 python benchmarks/sharding.py                  speed
+python benchmarks/sharding.py --parts text     text or libsvm parts, with and without workers
 python benchmarks/sharding.py --gigabytes 5    memory; needs three times that much free disk
 """
 
 import argparse
 import io
 import multiprocessing
+import os
 import resource
 import shutil
 import tempfile
@@ -19,12 +21,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import zarr
+from sklearn.datasets import dump_svmlight_file
 
+from gatewright.flows import shard
+from gatewright.flows.sharding import BYTES_TO_START_WORKERS, READING_COST
 from gatewright.storage.tables.arrays import Arrays, Source
-from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.dataset import MANIFEST, Dataset
 from gatewright.storage.tables.sharding import write_dataset
 
 MEMORY_TARGET_GB = 1.5
+PARTS = 8
 
 
 def stored_rows(dataset: Dataset) -> np.ndarray:
@@ -79,6 +85,38 @@ def measure_speed() -> None:
             compare(title, file, np.tile(rows, (repeats, 1)), "pandas and zarr", peer)
 
 
+def libsvm_bytes(labels: np.ndarray, rows: np.ndarray) -> bytes:
+    text = io.BytesIO()
+    dump_svmlight_file(rows, labels, text, zero_based=False)
+    return text.getvalue()
+
+
+def measure_parts(kind: str, rounds: int) -> None:
+    """The smallest source that starts workers. Their start is part of the time."""
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(2000, 100)).round(6)
+    content = {"text": csv_bytes, "libsvm": libsvm_bytes}[kind](random.integers(0, 10, 2000), rows)
+    repeats = int(BYTES_TO_START_WORKERS / READING_COST[kind] / PARTS / len(content)) + 1
+    seconds: dict[int, list[float]] = {1: [], min(os.cpu_count() or 1, PARTS): []}
+    manifests = set()
+    with tempfile.TemporaryDirectory() as folder:
+        parts, output = Path(folder) / "parts", Path(folder) / "output"
+        parts.mkdir()
+        for number in range(PARTS):
+            (parts / f"part-{number}").write_bytes(content * repeats)
+        for workers in [*seconds] * rounds:
+            start = time.perf_counter()
+            shard(parts, output, workers=workers, track=False, progress=False)
+            seconds[workers].append(time.perf_counter() - start)
+            np.testing.assert_array_equal(Dataset.open(output).read_shard(0).rows[:2000], rows)
+            manifests.add((output / MANIFEST).read_bytes())
+            shutil.rmtree(output)
+    assert len(manifests) == 1, "the checksums or the statistics differ"
+    (_, alone), (workers, shared) = seconds.items()
+    title = f"{PARTS} {kind} parts, {PARTS * repeats * len(content) / 1e6:.0f} MB"
+    print(f"{title:34} {min(shared):5.2f} s on {workers} workers    serial: {min(alone):5.2f} s")
+
+
 def shard_and_report_memory(file: Path, output: Path) -> float:
     write_dataset(file, output)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -111,8 +149,12 @@ def measure_memory(gigabytes: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, help="measure memory on a CSV of this size")
+    parser.add_argument("--parts", choices=["text", "libsvm"], help="measure a folder of parts")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each way, with --parts")
     arguments = parser.parse_args()
     if arguments.gigabytes:
         measure_memory(arguments.gigabytes)
+    elif arguments.parts:
+        measure_parts(arguments.parts, arguments.rounds)
     else:
         measure_speed()

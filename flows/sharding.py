@@ -18,7 +18,7 @@ from gatewright.storage.images.stored import is_image_set
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.arrays import Arrays, Source
 from gatewright.storage.tables.dataset import Dataset, is_dataset
-from gatewright.storage.tables.files import EachPart, in_turn
+from gatewright.storage.tables.files import EachPart, file_format, in_turn
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.tables.sharding import write_dataset
 from gatewright.storage.tables.sources import source_files, source_name
@@ -31,8 +31,10 @@ if TYPE_CHECKING:
 # Smaller sources are read before workers could start, or before running ones have loaded pyarrow.
 BYTES_TO_START_WORKERS = 2**29
 BYTES_TO_USE_WORKERS = 2**26
+# What reading a byte costs, beside one of delimited text. Arrays have nothing to parse.
+READING_COST = {"text": 1, "dat": 1, "libsvm": 4, "parquet": 0.25}
 # The driver takes in every row, and cannot keep up with more.
-MAX_DEFAULT_WORKERS = 8
+MAX_DEFAULT_WORKERS = 4
 
 
 def shard(
@@ -133,9 +135,11 @@ def _parts_worth_sharing(source: Source, options: ShardOptions, least_bytes: int
     """How many parts there are, or 0 if this process had better read them itself."""
     # A file of labels is dealt out by row, so each part would wait for the one before.
     files = source_files(source) if options.labels is None else []
-    if len(files) < 2 or sum(file.size() for file in files) < least_bytes:
+    if len(files) < 2:
         return 0
-    return len(files)
+    sizes = {file: file.size() for file in files}
+    kind = file_format(max(files, key=sizes.__getitem__), options)
+    return len(files) if sum(sizes.values()) * READING_COST.get(kind or "", 0) >= least_bytes else 0
 
 
 def shard_table(

@@ -22,7 +22,7 @@ def shard_command(source: str, dataset: str, as_json: bool, **options: Any) -> N
     """Store SOURCE as the zarr dataset DATASET.
 
     SOURCE is delimited text, Parquet, LIBSVM, IDX or .npz, or a folder or glob of such parts.
-    Large sources of several parts are read in parallel, by default on a worker for each core.
+    Large sources of several parts are read in parallel, by default on up to four workers.
     A folder, pattern or list of image files becomes an image set, decoded once for `infer`.
     """
     from gatewright.flows.sharding import shard

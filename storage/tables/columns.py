@@ -93,7 +93,9 @@ def _label_position(table: Table, finder: ColumnFinder, options: ShardOptions) -
         raise InputError("X has no labels. Pass y as well.")
     if not table.named:
         raise InputError(f"{table.name} has no labels. Name the file that holds them: --labels.")
-    otherwise = " (or pass --no-header if its first row is data)" if table.is_text else ""
+    otherwise = (
+        " (--no-header if its first row is data, --skip-rows if a title)" if table.is_text else ""
+    )
     raise InputError(
         f"Name the label column of {table.name} with --label{otherwise}. "
         f"Its columns are {listed(table.columns)}."

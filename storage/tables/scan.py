@@ -127,8 +127,8 @@ class Scan:
             if not cells.distinct(self.first.sample[position])[0]:
                 raise self._no_values(position)
         raise InputError(
-            f"Every row of {source} has a missing cell. Pass --ignore for the columns that are "
-            "mostly empty, or --missing mean."
+            f"Every row of {source} has a missing cell. Check that the labels are there, and pass "
+            "--ignore for the columns that are mostly empty, or --missing mean."
         )
 
     def _no_values(self, position: int) -> InputError:

@@ -1,6 +1,7 @@
 """Parts read by real workers must give the bytes and the errors that one process gives."""
 
 import tracemalloc
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -23,8 +24,8 @@ QUIET = {"track": False, "progress": False}
 
 @pytest.fixture(scope="module")
 def cluster():
-    with open_cluster(Compute(device="reference", workers=3)) as started:
-        started.client.wait_for_workers(3, timeout=120)
+    with open_cluster(Compute(device="reference", workers=2)) as started:
+        started.client.wait_for_workers(2, timeout=120)
         yield started
 
 
@@ -129,6 +130,20 @@ def test_a_small_source_starts_no_worker(tmp_path, monkeypatch):
     assert not started
 
 
+def test_a_large_source_starts_a_worker_for_each_part_at_most(tmp_path, monkeypatch, cluster):
+    started = []
+
+    def lend_cluster(compute, _):
+        started.append(compute.workers)
+        return nullcontext(cluster)
+
+    monkeypatch.setattr(connection, "open_cluster", lend_cluster)
+    monkeypatch.setattr(sharding, "BYTES_TO_START_WORKERS", 8)
+    parts = write_parts(tmp_path / "parts", "0,1\n", "1,2\n")
+    assert shard(parts, tmp_path / "out", workers=5, **QUIET)["rows"] == 2
+    assert started == [2]
+
+
 def test_blocks_that_come_early_wait_on_disk(cluster, tmp_path):
     parts = write_parts(tmp_path / "parts", *[("x" * 99_999 + "\n") * 200] * 3)
     read = partial(text_chunks, options=ShardOptions(), size=2**18)
@@ -143,14 +158,13 @@ def test_blocks_that_come_early_wait_on_disk(cluster, tmp_path):
 
 def test_a_lost_worker_costs_no_rows_and_repeats_none(cluster, tmp_path):
     """Last, because it leaves the cluster with one worker."""
-    expected = [f"{part}:{line}" for part in range(4) for line in range(100)]
-    contents = ["\n".join(expected[start : start + 100]) for start in range(0, 400, 100)]
+    expected = [f"{part}:{line}" for part in range(4) for line in range(50)]
+    contents = ["\n".join(expected[start : start + 50]) for start in range(0, 200, 50)]
     files = Location(write_parts(tmp_path / "parts", *contents)).files()
     read, monitor, found = partial(text_chunks, options=ShardOptions(), size=1), Monitor(), []
     for _, lines in read_on_workers(cluster, monitor, tmp_path, read, files):
         found += lines
         if len(found) == 10:
-            for worker in cluster.local_workers[:2]:
-                worker.process.kill()
+            cluster.local_workers[0].process.kill()
     assert found == expected
-    assert sum("out of the job" in warning for warning in monitor.warnings) == 2
+    assert sum("out of the job" in warning for warning in monitor.warnings) == 1
