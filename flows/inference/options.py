@@ -122,7 +122,8 @@ class InferOptions(BaseModel):
         default=None, description="Give this layer's output; `inspect` lists them."
     )
     expect: str | None = Field(
-        None, description="Fail unless a PipeCNN model's output equals this file, such as fc8.dat."
+        default=None,
+        description="Fail unless a PipeCNN model's output equals this file, such as fc8.dat.",
     )
     batch_size: int | None = Field(
         default=None,

@@ -7,12 +7,13 @@ class QuantizeOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     max_images: int = Field(
-        400,
+        default=400,
         ge=1,
         description="The most images to use, spread evenly over the set. "
         "Every second one calibrates, and the others check the result.",
     )
-    keep_float: tuple[str, ...] = Field((), description="A layer to leave in float32.")
+    keep_float: tuple[str, ...] = Field(default=(), description="A layer to leave in float32.")
     class_names: str | None = Field(
-        None, description="File of class names to store with the model: one on each line, or JSON."
+        default=None,
+        description="File of class names to store with the model: one on each line, or JSON.",
     )
