@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import httpx
 from prefect import get_client
@@ -48,7 +49,7 @@ def shown_url(url: str) -> str:
 
 def api_trouble() -> str | None:
     """Why the configured API cannot be used, if it cannot."""
-    impatient = {
+    impatient: dict[Any, Any] = {
         PREFECT_CLIENT_MAX_RETRIES: 0,
         PREFECT_API_REQUEST_TIMEOUT: ANSWER_SECONDS,
         PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False,
@@ -100,7 +101,10 @@ def quiet_prefect() -> Iterator[None]:
 @contextmanager
 def _temporary_api() -> Iterator[None]:
     with running_server(listen(LOOPBACK, 0), is_temporary=True) as server:
-        settings = {PREFECT_API_URL: server.api_url, PREFECT_API_AUTH_STRING: configured_password()}
+        settings: dict[Any, Any] = {
+            PREFECT_API_URL: server.api_url,
+            PREFECT_API_AUTH_STRING: configured_password(),
+        }
         with temporary_settings(settings):
             try:
                 yield

@@ -18,7 +18,7 @@ from pydantic import Field
 from gatewright import flows as commands
 from gatewright.flows.inference.options import InferOptions, PreprocessOptions
 from gatewright.flows.monitor import Monitor
-from gatewright.flows.options import Compute
+from gatewright.flows.options import DEVICE_OPTIONS, Compute
 from gatewright.flows.tracking.artifacts import publish
 from gatewright.flows.tracking.flow_monitor import FlowMonitor
 from gatewright.flows.tracking.flow_runs import Ending, as_flow, deployed_run
@@ -57,6 +57,7 @@ def shard(
     dataset: str = "",
     overwrite: Overwrite = False,
     reading: ReadingGroup = BLANK,
+    compute: Annotated[Values, group(Compute, without=DEVICE_OPTIONS)] = BLANK,
 ) -> Ending:
     """Store a table as a zarr dataset, which trains without being read again.
 
@@ -64,6 +65,7 @@ def shard(
         source: Path or URL of delimited text, Parquet, LIBSVM, IDX or .npz, or of a folder of
             such parts. The sample is 1,437 handwritten digits.
         dataset: The folder to write. Blank: a new one, which the run's summary names.
+        compute: Where a large source of several parts is read.
     """
 
     def work(place: Workplace) -> object:
@@ -72,7 +74,7 @@ def shard(
             place.output(dataset, "dataset.zarr"),
             overwrite=overwrite or not dataset,
             track=True,
-            **filled(reading),
+            **filled(reading, compute),
         )
 
     return _run("shard", work)

@@ -9,13 +9,13 @@ from typing import Any
 from uuid import UUID
 
 import httpx
-from prefect import get_run_logger, task
+from prefect import State, get_run_logger, task
 from prefect.artifacts import create_progress_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
-from prefect.states import Cancelled, Failed, State
+from prefect.states import Cancelled, Failed
 
 from gatewright.flows.monitor import Monitor, Result
 from gatewright.storage.errors import GatewrightError

@@ -6,8 +6,8 @@ from inspect import Parameter, Signature
 from typing import Any
 
 import httpx
-from prefect import Flow
-from prefect.states import Cancelled, Failed, State
+from prefect import Flow, State
+from prefect.states import Cancelled, Failed
 
 from gatewright.flows.monitor import Monitor, Result
 from gatewright.flows.tracking.artifacts import publish
@@ -67,7 +67,7 @@ def run_as_flow(
     with prefect_api(terminal):
         try:
             state = as_flow(name, command)(**parameters, return_state=True)
-            if not errors:
+            if state is not None and not errors:
                 state.result()  # raises an error that nobody foresaw
         except httpx.HTTPError as error:
             if not (results or errors):

@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
+from prefect.types.entrypoint import EntrypointType
 
 from gatewright.flows.tracking.artifacts import as_markdown
 from gatewright.flows.tracking.children import stop_with_parent

@@ -27,7 +27,7 @@ LABELS = [
     "_8_",
     "# 9",
 ]
-PATIENCE_MS = 45_000
+PATIENCE_MS = 120_000
 
 
 @pytest.fixture

@@ -1,19 +1,21 @@
 import base64
 import json
 import re
+from inspect import signature
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
 
-from gatewright.flows import infer, inspect, train
+from gatewright.flows import infer, inspect, predict, shard, train
 from gatewright.flows.demo.digits import write_digit_tables
 from gatewright.flows.demo.inference import demo_network, write_digit_images
 from gatewright.flows.training.settings import TrainSettings
 from gatewright.storage import runs
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
+from gatewright.storage.tables.options import ShardOptions
 from support.prefect_service import eventually, living
 
 DIRECTLY = {"track": False, "progress": False}
@@ -21,7 +23,7 @@ DIRECTLY = {"track": False, "progress": False}
 
 def test_the_names_of_deployments_and_parameters_are_a_contract(service):
     expected = {
-        "shard": "source dataset overwrite reading",
+        "shard": "source dataset overwrite reading compute",
         "train": "data test test_labels out overwrite resume reading settings compute",
         "predict": "run data out overwrite reading compute",
         "infer": "model images out overwrite resume settings preprocessing compute",
@@ -49,6 +51,15 @@ def test_forms_have_the_choices_bounds_and_help_of_the_options(service):
     for wrong in ({"momentum": 1}, {"iteration": 5}):
         with pytest.raises(httpx.HTTPStatusError, match="409"):
             service.start("train", settings=wrong)
+
+
+@pytest.mark.parametrize("command", [shard, train, predict, infer])
+def test_every_field_of_a_form_is_an_argument_of_its_command(service, command):
+    fields = service.deployment(command.__name__)["parameter_openapi_schema"]["properties"]
+    names = {name for key, field in fields.items() for name in field.get("properties", [key])}
+    arguments = signature(command).parameters.keys()
+    reading = ShardOptions.model_fields.keys() if "reading" in arguments else set()
+    assert names <= arguments | reading
 
 
 def test_untouched_defaults_train_on_the_sample(service):

@@ -5,6 +5,7 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 from xml.etree import ElementTree
 
@@ -78,6 +79,27 @@ def test_a_wrong_password_is_named(service):
     done = gatewright("shard", "table.csv", "dataset", folder=service.folder, env=env)
     assert done.returncode == 2
     assert "password" in done.stderr
+
+
+@pytest.mark.slow
+def test_within_a_users_flow_a_command_is_a_subflow(service, tmp_path):
+    script = """
+import numpy, prefect
+from gatewright.flows import shard
+
+@prefect.flow
+def nightly():
+    print(shard((numpy.eye(4), [0, 1, 0, 1]), "dataset")["rows"])
+
+nightly()
+"""
+    (tmp_path / "nightly.py").write_text(script)
+    env = service.env | {"DO_NOT_TRACK": "1"}
+    printed = subprocess.check_output([sys.executable, "nightly.py"], cwd=tmp_path, env=env)
+    assert printed.split() == [b"4"]
+    run = service.latest_run().completed()
+    assert run.record()["parent_task_run_id"] is not None
+    assert run.fact("Rows") == "4"
 
 
 @pytest.mark.slow
