@@ -1,12 +1,22 @@
 """Generating FPGA designs, and describing bitstreams."""
 
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from gatewright.accel.fpga.build_folder import BuildManifest, choose_sites, write_build_folder
-from gatewright.accel.fpga.interfaces import gradient_kernels
-from gatewright.kernels.hls import gradient_design
-from gatewright.kernels.hls.cards import CARDS, Resources
-from gatewright.kernels.hls.gradient_bench import BENCH_SOURCE, bench_files
+from gatewright.accel.fpga.interfaces import ConvolutionKernels, any_kernels
+from gatewright.accel.fpga.network_opening import require_room, require_stages
+from gatewright.kernels.hls import convolution_bench, gradient_bench, gradient_design
+from gatewright.kernels.hls.cards import CARDS, CardPreset, Resources, Site
+from gatewright.kernels.hls.convolution_program import Program
+from gatewright.kernels.hls.convolution_sizing import (
+    best_design,
+    candidate_designs,
+    cycles_per_image,
+)
+from gatewright.kernels.hls.convolution_stages import host_steps
+from gatewright.kernels.hls.design import KernelSource
 from gatewright.kernels.hls.gradient_design import GradientDesign, estimated_cycles
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.storage.errors import InputError
@@ -29,30 +39,65 @@ def generate_design(
     overwrite: bool = False,
 ) -> BuildManifest:
     """Write a build folder for the gradient kernel. Given limits may exceed the dataset's."""
-    if platform is not None and not (platform.strip() and platform.isprintable()):
-        raise InputError(f"--platform {platform!r} is not the name or path of a platform.")
-    preset = CARDS[card]
+    preset = _preset(card, platform)
     rows, workload = _workload(dataset, features, classes)
     # With --loss ovr, even two classes have a row of coefficients each.
     outputs = classes or max(2, workload.outputs)
     design = GradientDesign.covering(features or workload.features, outputs)
     needed = design.estimated_resources()
-    sites = choose_sites(preset, needed, units)
+    sites = choose_sites(preset, needed, units, "the features or classes")
     source = design.source()
-    manifest = BuildManifest(
-        kernel=source.function,
-        source=source.main_file,
-        bench=BENCH_SOURCE,
-        card=preset.title,
-        platform=platform or preset.platform,
-        clock_mhz=preset.clock_mhz,
-        banks=[site.bank for site in sites],
-        estimates=_estimates(needed, workload, rows, len(sites)),
-    )
-    inputs = [] if dataset is None else [dataset]
-    write_build_folder(
-        out, source, sites, manifest, bench_files(design), overwrite=overwrite, sources=inputs
-    )
+    estimates = _unit_estimates(needed, gradient_design.MULTIPLIERS) | {
+        "rows": rows,
+        "cycles_per_iteration": estimated_cycles(workload, rows, len(sites)),
+    }
+    manifest = _manifest(source, gradient_bench.BENCH_SOURCE, preset, sites, estimates)
+    bench, inputs = gradient_bench.bench_files(design), [] if dataset is None else [dataset]
+    write_build_folder(out, source, sites, manifest, bench, overwrite=overwrite, sources=inputs)
+    return manifest
+
+
+def generate_pipeline(
+    out: Location,
+    models: Sequence[str],
+    *,
+    card: str,
+    vector: int | None = None,
+    lanes: int | None = None,
+    tile_pixels: int | None = None,
+    units: int | None = None,
+    platform: str | None = None,
+    overwrite: bool = False,
+) -> BuildManifest:
+    """Write a build folder for the convolution pipeline. Sizes not given suit the models."""
+    from gatewright.storage.models.loading import load_model
+
+    preset = _preset(card, platform)
+    candidates = candidate_designs(vector, lanes, tile_pixels)
+    if not candidates:
+        raise InputError(f"--vector {vector} is more than --lanes {lanes}. Lower it, or omit it.")
+    networks = {name: load_model(name).network for name in models}
+    stages = {name: require_stages(network, name) for name, network in networks.items()}
+    design = best_design(candidates, [s for own in stages.values() for s in own], preset, units)
+    needed = design.estimated_resources()
+    sites = choose_sites(preset, needed, units, "--vector, --lanes or --tile-pixels")
+    bank_bytes = min(site.bank_bytes for site in sites)
+    for name, network in networks.items():
+        require_room(Program(network, design), name, f"the {preset.title}", bank_bytes)
+    estimates = _unit_estimates(needed, design.multipliers) | {
+        "sizes": asdict(design),
+        "models": {
+            name: {
+                "cycles_per_image": cycles_per_image(stages[name], design),
+                "host_steps": host_steps(network),
+            }
+            for name, network in networks.items()
+        },
+    }
+    source = design.source()
+    manifest = _manifest(source, convolution_bench.BENCH_SOURCE, preset, sites, estimates)
+    bench, inputs = convolution_bench.bench_files(design), [Location(name) for name in models]
+    write_build_folder(out, source, sites, manifest, bench, overwrite=overwrite, sources=inputs)
     return manifest
 
 
@@ -69,15 +114,42 @@ def describe_bitstream(location: Location) -> dict[str, Any]:
     ]
     facts = {"platform": bitstream.platform, "target": bitstream.target, "id": bitstream.id}
     try:
-        kernels = gradient_kernels(bitstream)
+        kernels = any_kernels(bitstream)
     except InputError as error:
         return facts | {"interface": None, "unusable": str(error), "units": units}
-    return facts | {
-        "interface": kernels.interface,
-        "max_features": kernels.limits.max_features,
-        "max_classes": kernels.limits.max_outputs,
-        "units": units,
-    }
+    if isinstance(kernels, ConvolutionKernels):
+        sizes = asdict(kernels.design)
+    else:
+        limits = kernels.limits
+        sizes = {"max_features": limits.max_features, "max_classes": limits.max_outputs}
+    return facts | {"interface": kernels.interface, **sizes, "units": units}
+
+
+def _preset(card: str, platform: str | None) -> CardPreset:
+    if platform is None:
+        return CARDS[card]
+    if not (platform.strip() and platform.isprintable()):
+        raise InputError(f"--platform {platform!r} is not the name or path of a platform.")
+    return replace(CARDS[card], platform=platform)
+
+
+def _manifest(
+    source: KernelSource,
+    bench: str,
+    preset: CardPreset,
+    sites: Sequence[Site],
+    estimates: dict[str, Any],
+) -> BuildManifest:
+    return BuildManifest(
+        kernel=source.function,
+        source=source.main_file,
+        bench=bench,
+        card=preset.title,
+        platform=preset.platform,
+        clock_mhz=preset.clock_mhz,
+        banks=[site.bank for site in sites],
+        estimates=estimates,
+    )
 
 
 def _workload(
@@ -86,7 +158,9 @@ def _workload(
     """The rows and shape that the time is estimated for."""
     if dataset is None:
         if features is None or classes is None:
-            raise InputError("Name a dataset to size the design for, or --features and --classes.")
+            raise InputError(
+                "Name a dataset to size the design for, or --features and --classes, or a --model."
+            )
         return ROWS_WITHOUT_DATASET, _default_model(features, classes, holds_bytes=False)
     from gatewright.storage.tables.dataset import Dataset
 
@@ -116,11 +190,6 @@ def _default_model(features: int, classes: int, *, holds_bytes: bool) -> Problem
     )
 
 
-def _estimates(needed: Resources, workload: Problem, rows: int, units: int) -> dict[str, Any]:
-    return {
-        "basis": ESTIMATE_BASIS,
-        "each_unit": needed._asdict()
-        | {"multipliers": gradient_design.MULTIPLIERS, "memory_bytes": needed.memory_bytes},
-        "rows": rows,
-        "cycles_per_iteration": estimated_cycles(workload, rows, units),
-    }
+def _unit_estimates(needed: Resources, multipliers: int) -> dict[str, Any]:
+    totals = {"multipliers": multipliers, "memory_bytes": needed.memory_bytes}
+    return {"basis": ESTIMATE_BASIS, "each_unit": needed._asdict() | totals}

@@ -33,8 +33,13 @@ class BuildManifest(BaseModel):
     estimates: dict[str, Any]
 
 
-def choose_sites(card: CardPreset, needed: Resources, units: int | None) -> tuple[Site, ...]:
-    """Where the compute units go: by default, everywhere that one fits."""
+def choose_sites(
+    card: CardPreset, needed: Resources, units: int | None, sizes: str
+) -> tuple[Site, ...]:
+    """Where the compute units go: by default, everywhere that one fits.
+
+    `sizes` names what the user could lower.
+    """
     if units is not None and units > len(card.sites):
         raise InputError(
             f"--units {units}: the {card.title} preset has room for at most {len(card.sites)}, "
@@ -44,7 +49,7 @@ def choose_sites(card: CardPreset, needed: Resources, units: int | None) -> tupl
     if len(fitting) >= (units or 1):
         return fitting[:units]
     shortage = next(filter(None, (site.shortage(needed) for site in card.sites)))
-    remedy = f"Use --units {len(fitting)}" if fitting else "Lower the features or classes"
+    remedy = f"Use --units {len(fitting)}" if fitting else f"Lower {sizes}"
     raise InputError(
         f"The design does not fit the {card.title}: a compute unit needs {shortage}. "
         f"{remedy}, or choose another --card."

@@ -50,7 +50,7 @@ class LoadedUnit:
         self.unit.write(self._tiles, table)
         self._images = images
 
-    def put(self, name: str, values: NDArray[np.uint8]) -> None:
+    def put(self, name: str, values: NDArray[Any]) -> None:
         packed = layout.pack_map(values, self._program.design.lanes)
         self.unit.write(self._maps, packed, self._program.map_offset(name, self._images))
 

@@ -33,7 +33,7 @@ def open_fpga_network(
     keep_activations: bool,
     cores: int,
 ) -> FpgaNetworkEngine:
-    require_stages(network, "this model")
+    require_stages(network, "this model", keep_all=keep_activations)
     kernels = pipelines_of(device)
     program = Program(network, kernels.design, keep_activations)
     count, batch_size = _budget(program, device, kernels, memory_bytes, batch_size)
@@ -42,14 +42,14 @@ def open_fpga_network(
     return FpgaNetworkEngine(program, units, batch_size, keep_activations)
 
 
-def require_stages(network: Network, name: str) -> list[Stage]:
+def require_stages(network: Network, name: str, *, keep_all: bool = False) -> list[Stage]:
     """A run that left everything to the host would only claim to be the card's."""
     if not network.encodings:
         raise InputError(
             f"FPGAs run 8-bit models, and {name} is float32. Make an 8-bit one with "
             "`gatewright quantize MODEL IMAGES --out MODEL8`, or infer with --device cpu or gpu."
         )
-    stages = [step for step in plan_steps(network) if isinstance(step, Stage)]
+    stages = [step for step in plan_steps(network, keep_all=keep_all) if isinstance(step, Stage)]
     if not stages:
         raise InputError(
             f"An FPGA would compute none of the layers of {name}; `gatewright inspect` lists "
@@ -85,9 +85,14 @@ def prove_pipelines(
             )
 
 
-def unit_bytes(program: Program, images: int) -> int:
-    """What a compute unit keeps in its bank."""
-    return program.constant_bytes + images * program.map_bytes
+def require_room(program: Program, name: str, place: str, unit_bytes: int) -> None:
+    """Only memory off the chip can be too small for a network."""
+    least, room = program.constant_bytes + program.map_bytes, min(unit_bytes, MAX_BUFFER_BYTES)
+    if least > room:
+        raise InputError(
+            f"The weights and one image's maps of {name} take {least / 1e6:,.1f} MB, but a compute "
+            f"unit of {place} has {room / 1e6:,.1f} MB. Use a smaller model or another device."
+        )
 
 
 def _budget(
@@ -98,18 +103,19 @@ def _budget(
     batch_size: int | None,
 ) -> tuple[int, int]:
     """The units to use, each with its own copy of the weights, and the batch size."""
-    host_bytes = plan_memory(program.network).pool_bytes
-    least = unit_bytes(program, 1) + host_bytes
-    room = min(memory_bytes, kernels.unit_bytes, MAX_BUFFER_BYTES)
-    if least > room:
+    require_room(program, "this model", str(device), kernels.unit_bytes)
+    in_a_bank = min(kernels.unit_bytes, MAX_BUFFER_BYTES) - program.constant_bytes
+    # The host's steps hold maps too.
+    per_image = program.map_bytes + plan_memory(program.network).pool_bytes
+    if (least := program.constant_bytes + per_image) > memory_bytes:
         raise InputError(
-            f"The network needs {least / 1e6:,.1f} MB for one image, but a compute unit of "
-            f"{device} has {room / 1e6:,.1f} MB. Use fewer workers or another device."
+            f"The network needs {least / 1e6:,.1f} MB for one image, but has "
+            f"{memory_bytes / 1e6:,.1f} MB on {device}. Use fewer workers or another device."
         )
 
     def images_on(count: int) -> int:
-        spare = min(room, memory_bytes // count) - program.constant_bytes
-        return count * (spare // (program.map_bytes + host_bytes))
+        spare = memory_bytes // count - program.constant_bytes
+        return count * min(spare // per_image, in_a_bank // program.map_bytes)
 
     counts = range(min(len(kernels.units), batch_size or len(kernels.units)), 0, -1)
     for count in counts:

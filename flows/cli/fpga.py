@@ -8,9 +8,13 @@ import click
 from gatewright.flows.cli.flags import json_flag, overwrite_flag
 from gatewright.flows.cli.printing import print_facts, print_json, print_table, printable
 from gatewright.kernels.hls.cards import CARDS, DEFAULT_CARD
+from gatewright.kernels.hls.design import TILE_SIZES, WIDTHS
+from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 
 folder_argument = click.argument("folder", type=click.Path(path_type=Path))
+GRADIENT_SIZES = ("features", "classes")
+PIPELINE_SIZES = ("vector", "lanes", "tile_pixels")
 
 
 @click.group("fpga")
@@ -27,21 +31,47 @@ def fpga_command() -> None:
 @click.option("--card", type=click.Choice(list(CARDS)), default=DEFAULT_CARD, show_default=True)
 @click.option("--features", type=click.IntRange(1), help="The most features. Default: DATASET's.")
 @click.option("--classes", type=click.IntRange(2), help="The most classes. Default: DATASET's.")
+@click.option(
+    "--model",
+    "models",
+    multiple=True,
+    metavar="MODEL",
+    help="Make a design for `infer`, sized for this 8-bit or PipeCNN model. May be repeated.",
+)
+@click.option("--vector", type=click.Choice(WIDTHS), help="With --model: channels in a clock.")
+@click.option("--lanes", type=click.Choice(WIDTHS), help="With --model: filters in a clock.")
+@click.option(
+    "--tile-pixels", type=click.Choice(TILE_SIZES), help="With --model: positions held on chip."
+)
 @click.option("--units", type=click.IntRange(1), help="Compute units. Default: as many as fit.")
 @click.option("--platform", help="A Vitis platform name or .xpfm file, instead of the card's.")
 @overwrite_flag
 @json_flag
-def generate(dataset: str | None, out: str, as_json: bool, **options: Any) -> None:
-    """Write a design, sized for DATASET (from `shard`) or for given limits."""
-    from gatewright.flows.fpga import generate_design
+def generate(
+    dataset: str | None, models: tuple[str, ...], out: str, as_json: bool, **options: Any
+) -> None:
+    """Write a design for `train`, or with --model one for `infer`.
 
-    source = None if dataset is None else Location(dataset)
-    manifest = generate_design(Location(out), dataset=source, **options)
+    The first is sized for DATASET (from `shard`), or for --features and --classes.
+    """
+    from gatewright.flows.fpga import generate_design, generate_pipeline
+
+    misplaced = [options.pop(name) for name in (GRADIENT_SIZES if models else PIPELINE_SIZES)]
+    if any(misplaced) or (models and dataset is not None):
+        raise InputError(
+            "A design is either for `train` (DATASET, --features, --classes) or for `infer` "
+            "(--model, with --vector, --lanes, --tile-pixels). Give the options of one."
+        )
+    if models:
+        manifest = generate_pipeline(Location(out), models, **options)
+    else:
+        source = None if dataset is None else Location(dataset)
+        manifest = generate_design(Location(out), dataset=source, **options)
     if as_json:
         print_json(manifest.model_dump())
         return
     estimates, unit = manifest.estimates, manifest.estimates["each_unit"]
-    cycles, clock = estimates["cycles_per_iteration"], manifest.clock_mhz
+    times = _image_estimates if models else _iteration_estimate
     print_facts(
         {
             "Kernel": manifest.kernel,
@@ -51,8 +81,7 @@ def generate(dataset: str | None, out: str, as_json: bool, **options: Any) -> No
             f"{unit['ultra_rams']} UltraRAMs, {unit['block_rams']} block RAMs",
             "Estimated logic": f"{unit['multipliers']} multipliers for each unit: "
             f"{unit['dsps']:,} DSP slices, {unit['luts']:,} LUTs",
-            "Estimated iteration": f"{cycles:,} cycles for {estimates['rows']:,} rows: "
-            f"{cycles / clock / 1e3:.3g} ms if it reaches {clock} MHz",
+            **times(estimates, manifest.clock_mhz),
         }
     )
     click.echo(f"{estimates['basis']}\nNext: gatewright fpga build {printable(out)}")
@@ -100,6 +129,25 @@ def inspect(bitstream: str, as_json: bool) -> None:
             for unit in units
         ],
     )
+
+
+def _iteration_estimate(estimates: dict[str, Any], clock_mhz: int) -> dict[str, str]:
+    cycles, work = estimates["cycles_per_iteration"], f"{estimates['rows']:,} rows"
+    return {"Estimated iteration": _time(cycles, work, clock_mhz)}
+
+
+def _image_estimates(estimates: dict[str, Any], clock_mhz: int) -> dict[str, str]:
+    sizes = estimates["sizes"]
+    facts = {"Sizes": " ".join(f"--{n.replace('_', '-')} {sizes[n]}" for n in PIPELINE_SIZES)}
+    for name, model in estimates["models"].items():
+        time = _time(model["cycles_per_image"], "an image on one unit", clock_mhz)
+        facts[f"Estimated for {name}"] = f"{time}, without the host's steps"
+    return facts
+
+
+def _time(cycles: int, work: str, clock_mhz: int) -> str:
+    milliseconds = cycles / clock_mhz / 1e3
+    return f"{cycles:,} cycles for {work}: {milliseconds:.3g} ms if it reaches {clock_mhz} MHz"
 
 
 def _banks(sizes: dict[str, int]) -> str:

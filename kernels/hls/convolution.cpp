@@ -21,7 +21,9 @@ constexpr int REVISIT = 8;
 constexpr int32_t TERM_LIMIT = 1 << 15;
 
 constexpr int WAITING_ORDERS = 64;
+// A tile's settings come before its weights, and must never block them.
 constexpr int WAITING_SETTINGS = 2 * (SETTING_WORDS + TABLE_WORDS);
+constexpr int WAITING_WEIGHTS = 16;
 constexpr int BURST_WORDS = 64;
 constexpr int WAITING_WORDS = 8 * BURST_WORDS;
 
@@ -335,7 +337,7 @@ static void process_tiles(const int32_t *tiles, const Bytes *constants, const By
 #pragma HLS stream variable=residuals depth=TILE_PIXELS
 #pragma HLS stream variable=pooled depth=TILE_PIXELS
         ON_CHIP Stream<Bytes> weights[VECTOR];
-#pragma HLS stream variable=weights depth=REVISIT
+#pragma HLS stream variable=weights depth=WAITING_WEIGHTS
         ON_CHIP Stream<Vector> vectors;
 #pragma HLS stream variable=vectors depth=BURST_WORDS
         ON_CHIP Stream<Sums> totals;

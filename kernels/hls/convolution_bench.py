@@ -1,6 +1,9 @@
 """The files of the convolution pipeline's test bench: its source, and launches with answers."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from gatewright.kernels.hls.convolution_cases import Case, tiled_case, wide_window_case
 from gatewright.kernels.hls.convolution_design import ConvolutionDesign
@@ -25,13 +28,13 @@ def bench_files(design: ConvolutionDesign) -> dict[str, bytes]:
 def case_files(case: Case, design: ConvolutionDesign) -> dict[str, bytes]:
     """A numbered folder for each launch."""
     program, tensors = Program(case.network, design), trace_network(*case)
-    files = {}
+    files: dict[str, bytes] = {}
     for number, stage in enumerate(program.stages, 1):
         source, *residual = (tensors[name] for name in stage.inputs)
         expected = tensors[stage.output]
         if stage.keeps_sums:
             expected = convolution_sums(stage.convolution, source)
-        arrays = {
+        arrays: dict[str, NDArray[Any]] = {
             "tiles": program.orders(stage, len(case.images), Addresses()),
             "constants": program.constants(stage),
             "input": pack_map(source, design.lanes),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gatewright.kernels.hls.cards import Resources, block_rams, ultra_rams
 from gatewright.kernels.hls.convolution_stages import SMALLEST_PATCH, SMALLEST_TILE
-from gatewright.kernels.hls.design import Argument, KernelSource, ceil_div, source_files
+from gatewright.kernels.hls.design import WIDTHS, Argument, KernelSource, ceil_div, source_files
 
 INTERFACE_VERSION = 1
 KERNEL_PREFIX = re.compile(r"gw_conv_v(?P<version>\d+)_.*")
@@ -24,9 +24,6 @@ ARGUMENTS = (
 )
 SOURCES = ("convolution.cpp", "convolution.hpp", "convolution_orders.hpp", "common.hpp")
 
-# A word of lanes is one beat of a memory port, which has 32 to 512 bits.
-WIDTHS = (4, 8, 16, 32, 64)
-TILE_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
 # Enough for a whole tile at stride 2.
 PATCH_PIXELS_PER_POSITION = SMALLEST_PATCH // SMALLEST_TILE
 

@@ -4,15 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from gatewright.kernels.hls.cards import CardPreset
-from gatewright.kernels.hls.convolution_design import (
-    PATCH_PIXELS_PER_POSITION,
-    TILE_SIZES,
-    WIDTHS,
-    ConvolutionDesign,
-)
+from gatewright.kernels.hls.convolution_design import PATCH_PIXELS_PER_POSITION, ConvolutionDesign
 from gatewright.kernels.hls.convolution_program import IMAGES_PER_UNIT
 from gatewright.kernels.hls.convolution_stages import Stage
 from gatewright.kernels.hls.convolution_tiling import choose_tiling, estimated_cycles
+from gatewright.kernels.hls.design import TILE_SIZES, WIDTHS
 
 # A design that is estimated to be this close to the fastest is as good, and easier to route.
 AS_FAST = 0.95

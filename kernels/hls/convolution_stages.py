@@ -64,7 +64,7 @@ def plan_steps(network: Network, *, keep_all: bool = False) -> list[Step]:
 
 
 def host_steps(network: Network) -> dict[str, str]:
-    """What the host does when a card runs the network, by layer."""
+    """What the host does when a card runs the network, by layer: `all`, or a last `scaling`."""
     work = {}
     for step in plan_steps(network):
         if not isinstance(step, Stage):

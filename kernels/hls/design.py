@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import Literal, NamedTuple
 
+# What a convolution pipeline can be built with. A memory port has 4 to 64 bytes.
+WIDTHS = (4, 8, 16, 32, 64)
+TILE_SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
+
 
 class Argument(NamedTuple):
     name: str

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from gatewright.kernels.hls.convolution_stages import host_steps
 from gatewright.kernels.network import graph
 from gatewright.kernels.network.graph import Layer, Network
 from gatewright.kernels.network.memory import plan_memory, tensor_sizes
@@ -49,6 +50,7 @@ def describe_model(model: Model) -> dict[str, Any]:
         "pooled_activation_bytes": plan_memory(network).pool_bytes,
         "kept_activation_bytes": plan_memory(network, keep_all=True).pool_bytes,
         "quantization": model.quantization,
+        "fpga_host_steps": host_steps(network) if network.encodings else None,
         "pipecnn": model.pipecnn and _describe_pipecnn(model.pipecnn),
         "layers": layers,
     }

@@ -12,7 +12,7 @@ from gatewright.accel.verify.check import Check, measured_against
 from gatewright.flows.cli.verify import verify_command
 from gatewright.storage.errors import DeviceError, InputError
 from support.fpga import gatewright, intel_emulator_environment, require_compiler
-from support.xclbins import inaccel_xclbin, own_xclbin
+from support.xclbins import inaccel_xclbin, own_xclbin, pipeline_xclbin
 
 
 def verify(*arguments):
@@ -56,6 +56,7 @@ def test_the_portable_kernels_pass_on_intels_fpga_emulator():
     assert all("FPGA Emulation Device" in check["device"] for check in checks)
     kernels = {check["kernel"] for check in checks if check["passed"]}
     assert {"gradient", "convolution 3x3", "dyadic convolution"} <= kernels
+    assert {"8-bit convolution 3x3", "8-bit residual network"} <= kernels
 
 
 @pytest.mark.slow
@@ -84,6 +85,15 @@ def test_each_compute_unit_is_checked_and_its_time_is_not_called_an_fpgas(tmp_pa
         "bank1",
         *["all units"] * 3,
     ]
+
+
+def test_each_convolution_pipeline_must_be_exact(tmp_path):
+    require_compiler()
+    bitstream = pipeline_xclbin(tmp_path / "a.xclbin", 2)
+    code, text = verify("--device", "fpga-sim", "--bitstream", bitstream)
+    assert code == 0, text
+    exact = re.findall(r"pass +0.0e.00 +0e.00 .* on (?:\w+ \()?(bank\d|all units)", text)
+    assert exact == ["bank0", "bank1", "all units", "all units"]
 
 
 def test_wrong_answers_and_faults_fail_without_stopping_the_other_checks(monkeypatch):

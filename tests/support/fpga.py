@@ -11,6 +11,15 @@ from gatewright.accel.devices import EMULATOR_LIBRARY, EMULATOR_VARIABLE, matchi
 from gatewright.accel.fpga.compiler import find_compiler
 
 XRT_ICD = "libxilinxopencl.so.2"
+SANITIZED = (
+    "-O1",
+    "-Wall",
+    "-Wextra",
+    "-Wno-unknown-pragmas",
+    "-Werror",
+    "-fsanitize=address,undefined,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+)
 
 
 def require(is_present, what):

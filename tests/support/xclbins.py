@@ -4,7 +4,7 @@ import hashlib
 import struct
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from gatewright.kernels.hls import gradient_design, inaccel
+from gatewright.kernels.hls import convolution_design, gradient_design, inaccel
 
 PLATFORM = "xilinx_u200_xdma_201830_2"
 MODES = {"hw": 1, "hw_emu": 4, "sw_emu": 5}
@@ -12,12 +12,18 @@ C_TYPES = {"buffer": "void*", "int32": "int", "float32": "float"}
 FIRST_UNIT_ADDRESS = 0x1800000
 UNIT_ADDRESS_RANGE = 0x10000
 ONE_ITEM = {"x": "1", "y": "1", "z": "1"}
+# The smallest buffers, so that small layers are tiled.
+SMALL_PIPELINE = convolution_design.ConvolutionDesign(4, 8, 64, 256)
 
 
 def own_xclbin(path, units=3, features=2047, classes=64, **options):
     """One kernel with several compute units, as `fpga generate` configures it."""
     kernel = gradient_design.GradientDesign(features, classes).kernel_name
     return write_xclbin(path, {kernel: units}, gradient_design.ARGUMENTS, **options)
+
+
+def pipeline_xclbin(path, units=3, design=SMALL_PIPELINE, **options):
+    return write_xclbin(path, {design.kernel_name: units}, convolution_design.ARGUMENTS, **options)
 
 
 def inaccel_xclbin(path, units=4, **options):

@@ -6,11 +6,17 @@ import sys
 import numpy as np
 
 from gatewright.accel.devices import matching_devices
+from gatewright.accel.fpga.interfaces import holds_pipeline
+from gatewright.accel.fpga.network_engine import FpgaNetworkEngine
+from gatewright.accel.fpga.network_opening import pipelines_of
 from gatewright.accel.fpga.opening import engine_on, kernels_of, open_units
 from gatewright.accel.fpga.unit import page_aligned
 from gatewright.accel.gradient.opening import open_gradient_engine
+from gatewright.accel.network.engine import open_network
+from gatewright.kernels.hls.convolution_program import Program
 from gatewright.kernels.logistic.cases import hard_case
 from gatewright.storage.errors import DeviceError
+from support.byte_networks import byte_images, pipecnn_network
 from support.gradients import split_rows
 
 
@@ -23,14 +29,14 @@ def failure_of(work):
 
 
 def survives_the_bank(unit):
-    """Two writes at an offset, as when shards share a buffer."""
+    """Two writes at an offset, as when shards share a buffer, and a read at another."""
     values = np.arange(5000, dtype=np.int32)
-    buffer, back = unit.allocate(0, values.nbytes), page_aligned(values.shape, np.int32)
+    buffer, back = unit.allocate(0, values.nbytes), page_aligned((4000,), np.int32)
     unit.write(buffer, values[:1234])
     unit.write(buffer, values[1234:], 4 * 1234)
-    unit.read(buffer, back)
+    unit.read(buffer, back, 4 * 777)
     unit.finish()
-    return bool(np.array_equal(back, values))
+    return bool(np.array_equal(back, values[777:4777]))
 
 
 def launch_on_a_neighbours_bank(units):
@@ -45,8 +51,22 @@ def launch_on_a_neighbours_bank(units):
     units[1].finish()
 
 
+def pipeline_session(device):
+    kernels, network = pipelines_of(device), pipecnn_network()
+    units = open_units(device, kernels, 1)
+    engine = FpgaNetworkEngine(Program(network, kernels.design), units, batch_size=5)
+    return {
+        "output_shape": engine.run(byte_images(network, 7)).shape,
+        "round_trips": [survives_the_bank(unit) for unit in units],
+        "crossing": len(units) > 1 and failure_of(lambda: launch_on_a_neighbours_bank(units)),
+        "proof": failure_of(lambda: open_network(network, device, None, memory_bytes=1 << 28)),
+    }
+
+
 def session(path):
     (device,) = matching_devices("fpga", path)
+    if holds_pipeline(device.bitstream):
+        return pipeline_session(device)
     kernels = kernels_of(device)
     units = open_units(device, kernels, 1)
     problem, rows, parameters = hard_case(9001, 37, 3, "sigmoid", "uint8", weighted=False)

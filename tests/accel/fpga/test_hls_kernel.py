@@ -10,17 +10,7 @@ from gatewright.flows.fpga import generate_design
 from gatewright.kernels.hls.gradient_bench import case_files
 from gatewright.kernels.logistic.cases import hard_case
 from gatewright.storage.locations import Location
-from support.fpga import require_compiler
-
-SANITIZED = (
-    "-O1",
-    "-Wall",
-    "-Wextra",
-    "-Wno-unknown-pragmas",
-    "-Werror",
-    "-fsanitize=address,undefined,float-cast-overflow",
-    "-fno-sanitize-recover=all",
-)
+from support.fpga import SANITIZED, require_compiler
 
 
 @pytest.fixture(scope="module")

@@ -11,13 +11,15 @@ from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.xclbin import read_xclbin
 from support.fpga import gatewright, python, xrt_environment
-from support.xclbins import inaccel_xclbin, own_xclbin
+from support.pipecnn import CASES
+from support.xclbins import inaccel_xclbin, own_xclbin, pipeline_xclbin
 
 DESIGNS = [(write, units, 1) for write in (own_xclbin, inaccel_xclbin) for units in (1, 3, 4)]
 DESIGNS.append((own_xclbin, 2, 4))
 EACH_DESIGN = pytest.mark.parametrize(
     "design", DESIGNS, ids=[f"{write.__name__}-{units}x{banks}" for write, units, banks in DESIGNS]
 )
+PIPELINES = [(pipeline_xclbin, units, banks) for units, banks in ((1, 1), (3, 1), (4, 1), (2, 4))]
 LISTING = """
 from gatewright.accel.devices import matching_devices
 print(*(device.id for device in matching_devices("auto")))
@@ -39,12 +41,12 @@ def sessions(noop, tmp_path_factory):
     folder = tmp_path_factory.mktemp("designs")
     paths = [
         write(folder / f"{number}.xclbin", units, banks_each=banks)
-        for number, (write, units, banks) in enumerate(DESIGNS)
+        for number, (write, units, banks) in enumerate(DESIGNS + PIPELINES)
     ]
     result = python("-m", "support.xrt_session", *paths, environment=noop)
     assert result.returncode == 0, result.stderr
     assert "unaligned" not in result.stderr
-    return dict(zip(DESIGNS, json.loads(result.stdout), strict=True))
+    return dict(zip(DESIGNS + PIPELINES, json.loads(result.stdout), strict=True))
 
 
 @EACH_DESIGN
@@ -56,7 +58,15 @@ def test_xrt_accepts_every_call_of_an_iteration(sessions, design):
     assert session["round_trips"] == [True] * units
 
 
-@pytest.mark.parametrize("write", [own_xclbin, inaccel_xclbin])
+@pytest.mark.parametrize("design", PIPELINES)
+def test_xrt_accepts_every_call_of_a_network_and_the_known_answer_rejects_it(sessions, design):
+    session = sessions[design]
+    assert session["output_shape"] == [7, 18, 1, 1]
+    assert session["round_trips"] == [True] * design[1]
+    assert "computes wrongly" in session["proof"]
+
+
+@pytest.mark.parametrize("write", [own_xclbin, inaccel_xclbin, pipeline_xclbin])
 def test_xrt_would_notice_a_buffer_in_the_wrong_bank(sessions, write):
     assert "could not launch its kernel" in sessions[write, 3, 1]["crossing"]
 
@@ -74,6 +84,18 @@ def test_verify_fails_every_unit_of_it(noop, tmp_path):
     checks = json.loads(result.stdout)["checks"]
     assert [check["passed"] for check in checks] == [False] * 6
     assert "_3 (bank2)" in checks[2]["kernel"]
+
+
+@pytest.mark.slow
+def test_verify_fails_every_pipeline_and_inference_stops(noop, tmp_path):
+    given = ["--bitstream", pipeline_xclbin(tmp_path / "a.xclbin", 2)]
+    result = gatewright("verify", *given, "--json", environment=noop)
+    assert [check["passed"] for check in json.loads(result.stdout)["checks"]] == [False] * 4
+    inference = ["infer", CASES / "lrn", CASES / "lrn/image.dat", "--out", tmp_path / "out.npy"]
+    result = gatewright(*inference, "--device", "fpga", *given, environment=noop)
+    assert result.returncode == 1, result.stderr
+    assert "computes wrongly" in " ".join(result.stderr.split())
+    assert not (tmp_path / "out.npy").exists()
 
 
 @pytest.mark.slow
