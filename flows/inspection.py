@@ -3,16 +3,20 @@
 import os
 from typing import Any
 
+from gatewright.flows.inference.options import FramingOptions
+from gatewright.flows.options import checked
 from gatewright.storage.images.stored import describe_image_set, is_image_set
 from gatewright.storage.locations import Location
 from gatewright.storage.runs import Run, is_run, read_run
 from gatewright.storage.tables.dataset import Dataset, is_dataset
 
 
-def inspect(target: str | os.PathLike[str], *, size: int | None = None) -> dict[str, Any]:
+def inspect(
+    target: str | os.PathLike[str], *, size: int | tuple[int, int] | str | None = None
+) -> dict[str, Any]:
     """Describe a dataset, an image set, a run or a model. The key `kind` says which it is.
 
-    `size` is the image size for a model that leaves it open.
+    `size` is the image size, one length or (height, width), for a model that leaves it open.
     """
     location = Location(target)
     if is_run(location):
@@ -24,7 +28,7 @@ def inspect(target: str | os.PathLike[str], *, size: int | None = None) -> dict[
     from gatewright.storage.models.describe import describe_model
     from gatewright.storage.models.loading import load_model
 
-    model = load_model(os.fspath(target), size=None if size is None else (size, size))
+    model = load_model(os.fspath(target), size=checked(FramingOptions, {"size": size}).input_size)
     return {"kind": "model", **describe_model(model)}
 
 

@@ -19,9 +19,9 @@ Description = dict[str, Any]
 
 @click.command("inspect")
 @click.argument("target")
-@click.option("--size", type=click.IntRange(1), help="Image size, if the model leaves it open.")
+@click.option("--size", help="The input size, N or HEIGHTxWIDTH, for a model that takes several.")
 @json_flag
-def inspect_command(target: str, size: int | None, as_json: bool) -> None:
+def inspect_command(target: str, size: str | None, as_json: bool) -> None:
     """Describe TARGET: a dataset, a run, an ONNX file or a Hugging Face model."""
     from gatewright.flows.inspection import inspect
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from gatewright.accel.worker.inference_task import InferencePlan
 from gatewright.flows.inference import labelling, pipecnn
-from gatewright.flows.inference.options import InferOptions, PreprocessOptions
+from gatewright.flows.inference.options import NO_LABELS, InferOptions, PreprocessOptions
 from gatewright.flows.inference.preprocessing import Feed, plan_feed
 from gatewright.flows.monitor import Monitor
+from gatewright.kernels.network.windows import AnyConvolution
 from gatewright.storage.errors import InputError
 from gatewright.storage.images.class_names import Classes
 from gatewright.storage.images.image_set import ImageSet, digest
@@ -98,7 +99,7 @@ def prepare_job(
     for warning in model.pipecnn.warnings if model.pipecnn else ():
         monitor.warn(warning)
     if options.features:
-        model = model.features()
+        model = _features(model, monitor)
     elif options.layer is not None:
         model = model.cut_at(options.layer)
     feed = plan_feed(model, images, preprocessing, monitor)
@@ -114,7 +115,8 @@ def prepare_job(
         is_array = out is not None and out.suffix == ".npy"
         kept = None if is_array else labelling.training_labels(images, labels, monitor)
         return replace(job, labels=kept)
-    if not (labelling.has_class_scores(model) or is_table or options.labels or options.class_names):
+    has_labels = labels is not None and options.labels != NO_LABELS
+    if not (labelling.has_class_scores(model) or is_table or has_labels or class_names is not None):
         return job
     names = pipecnn.own_class_names(model) if class_names is None else class_names
     classes = labelling.model_classes(model, names)
@@ -130,6 +132,22 @@ def _open(
     images = None if raw else open_images(image_source)
     model = load_model(model_source, size=preprocessing.input_size)
     return model, images or pipecnn.read_raw_images(raw, model)
+
+
+def _features(model: Model, monitor: Monitor) -> Model:
+    """Says where it cut, because a network without its classifier may seem to have one."""
+    features = model.features()
+    kept = {layer.output for layer in features.network.layers}
+    cut_off = [layer for layer in model.network.layers if layer.output not in kept]
+    values = f"Features: {features.network.output_shape[0]:,} values"
+    if classifier := next((c.output for c in cut_off if isinstance(c, AnyConvolution)), None):
+        monitor.info(
+            f"{values}, the input of the layer {classifier!r}, which is taken for the classifier. "
+            "If it is none, choose a layer with --layer."
+        )
+    else:
+        monitor.info(f"{values}, the output of the model, which has no classifier.")
+    return features
 
 
 def _refuse_wide_table(columns: int) -> None:

@@ -101,6 +101,11 @@ def plan_feed(model: Model, images: ImageSet, options: PreprocessOptions, monito
             "--mean and --std."
         )
     recipe = _with_values(base or Preprocessing(), options, channels, model.source)
+    if model.takes_bytes and (recipe.scale != 1 or any(recipe.mean) or set(recipe.std) != {1}):
+        raise InputError(
+            f"{model.source} takes uint8 pixels and scales them itself. Pass --preprocess none, "
+            "with --resize if it wants a crop, and no --scale, --mean or --std."
+        )
     framing = plan_framing(base, options, channels, size)
     if isinstance(images, ArraySet):
         return _for_pixels(framing, recipe, images.take_as_pixels())

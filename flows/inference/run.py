@@ -141,6 +141,12 @@ def _run_to_file(
             monitor.info(f"Resuming after {tally.done:,} of {job.images.count:,} images.")
         if tally.done < job.images.count:
             monitor.stage("infer", lambda: _infer(cluster, tally, destination.add, monitor))
+        if tally.failed == job.images.count and destination.out.suffix == ".zarr":
+            journal.remove()
+            raise InputError(
+                f"None of the images could be used, such as {tally.failures[0].path!r}: "
+                f"{tally.failures[0].error}. A dataset needs at least one; check {job.images}."
+            )
         monitor.stage("write", lambda: destination.write(job, _provenance(tally, settings)))
         result = _result(tally, began, destination, monitor)
         destination.finish(result)

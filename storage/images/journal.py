@@ -90,8 +90,8 @@ class Journal:
         return map(_read, self._parts)
 
     def release(self) -> None:
-        """Leave what is saved for a later run."""
-        if self.rows:
+        """Leave what is saved for a later run, even if this one could not read it."""
+        if self._part(0).exists():
             (self.folder / UNFINISHED).remove()
         else:
             self.remove()
@@ -99,6 +99,7 @@ class Journal:
     def remove(self) -> None:
         (self.folder / MANIFEST).remove()
         self.folder.remove()
+        self.rows, self._parts, self._unsaved = 0, [], []
 
     def _claim(self) -> None:
         mark_unfinished(self.folder)

@@ -53,6 +53,21 @@ def list_matches(pattern: Location) -> Listing:
     return _listing(pattern, root, names, left_out)
 
 
+def list_paths(paths: Iterable[str]) -> Listing:
+    """In the order given. A folder stands for its images, as when a shell expands `photos/*`."""
+    names: list[str] = []
+    left_out: Counter[str] = Counter()
+    for path in paths:
+        if has_image_ending(path) or not Location(path).is_folder():
+            names.append(path)
+        else:
+            inside = sorted(walk(Location(path), left_out))
+            names += [f"{path.rstrip('/')}/{name}" for name in inside]
+    if not names:
+        raise _no_images("the folders", left_out)
+    return Listing(Files(Location(Path.cwd()), names), left_out)
+
+
 def read_list(file: Location) -> Listing:
     """One path on each line, relative to the list or else to the current folder."""
     text = os.fsdecode(file.read_bytes().removeprefix(codecs.BOM_UTF8))
@@ -164,11 +179,15 @@ def _listing(
 ) -> Listing:
     ordered = sorted(names)
     if not ordered:
-        others = f", only other files ({summarised(left_out)})" if left_out else ""
-        raise InputError(
-            f"Found no images in {source}{others}. Name JPEG, PNG, WebP, BMP or TIFF files."
-        )
+        raise _no_images(str(source), left_out)
     return Listing(Files(root, ordered), left_out)
+
+
+def _no_images(source: str, left_out: Counter[str]) -> InputError:
+    others = f", only other files ({summarised(left_out)})" if left_out else ""
+    return InputError(
+        f"Found no images in {source}{others}. Name JPEG, PNG, WebP, BMP or TIFF files."
+    )
 
 
 def summarised(left_out: Counter[str]) -> str:

@@ -25,8 +25,7 @@ def open_images(source: Any) -> ImageSet:
     if isinstance(source, Place):
         return _open_location(Location(source))
     if isinstance(source, list | tuple) and source and isinstance(source[0], Place):
-        here = Location(Path.cwd())
-        return FileSet(None, Listing(Files(here, [str(path) for path in source])))
+        return FileSet(None, listing.list_paths(map(str, source)))
     return ArraySet.in_memory(source)
 
 

@@ -115,7 +115,10 @@ def _batch_norm(node: Node, build: TensorBuilder) -> Tensor:
     gain, bias, mean, variance = (node.constant(index).astype(np.float64) for index in range(1, 5))
     if gain.shape != x.shape[1 : 1 + gain.ndim]:
         raise ValueError(f"statistics of shape {gain.shape} do not fit an input of shape {x.shape}")
-    scale = gain / np.sqrt(variance + node.attribute("epsilon", 1e-5))
+    variance += node.attribute("epsilon", 1e-5)
+    if not (variance > 0).all():
+        raise ValueError("it has a variance that is not positive")
+    scale = gain / np.sqrt(variance)
     shape = gain.shape + (1,) * (x.ndim - 1 - gain.ndim)
     scaled = build.combine("multiply", x, scale.reshape(shape))
     return build.combine("add", scaled, (bias - mean * scale).reshape(shape))

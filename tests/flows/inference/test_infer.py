@@ -260,6 +260,29 @@ def test_resume_redoes_what_a_power_cut_damaged(run, client, tiny, photos, tmp_p
     assert np.allclose(np.load(out), tiny.logits(photos.pixels / 255), atol=1e-4)
 
 
+def test_a_resume_that_cannot_read_its_answers_keeps_them(
+    run, client, tiny, photos, tmp_path, monkeypatch
+):
+    def fail(_):
+        raise RunError("The store does not answer.")
+
+    out = tmp_path / "out.npy"
+    stop_early(client, tiny, photos.pixels, out)
+    with monkeypatch.context() as patch:
+        patch.setattr("gatewright.storage.images.journal._read", fail)
+        with pytest.raises(RunError, match="does not answer"):
+            run(photos.pixels, out, resume=True)
+    assert run(photos.pixels, out, resume=True).resumed >= 16
+
+
+def test_features_of_no_usable_image_give_the_reason_and_leave_nothing(run, tmp_path):
+    (tmp_path / "a.png").touch()
+    with pytest.raises(InputError, match=r"'a\.png': the file is empty") as raised:
+        run(tmp_path, tmp_path / "out.zarr", features=True)
+    assert not hasattr(raised.value, "__notes__")
+    assert [file.name for file in tmp_path.iterdir()] == ["a.png"]
+
+
 def test_a_full_disk_at_the_end_loses_no_answers(run, tiny, photos, tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")

@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from gatewright.accel.worker.inference_task import likeliest
+from gatewright.flows.inference.job import prepare_job
 from gatewright.flows.inference.labelling import training_labels, true_classes
 from gatewright.flows.inference.options import InferOptions, PreprocessOptions
 from gatewright.flows.inference.preprocessing import plan_feed, preset
+from gatewright.flows.inspection import inspect
 from gatewright.flows.options import checked
 from gatewright.storage.errors import InputError
 from gatewright.storage.images.class_names import Classes
@@ -19,6 +22,7 @@ from gatewright.storage.images.sources import open_images
 from gatewright.storage.models.hub_configs import TransformersProcessor
 from gatewright.storage.models.loading import load_model
 from support.images import Listener
+from support.onnx_models import Graph
 
 FILES = ["a.png"]
 PETS = Classes(3, ("cat", "dog", "eel"))
@@ -146,3 +150,54 @@ def test_a_single_output_is_class_1_against_class_0(score, kind):
     classes, chances = likeliest(np.array([[score]], np.float32), kind, 2)
     assert classes.tolist() == [[0, 1]]
     assert np.allclose(chances, [[0.75, 0.25]])
+
+
+@pytest.mark.parametrize("options", [{"preprocess": "imagenet"}, {"scale": "1/255"}, {"std": 2}])
+def test_a_model_that_takes_bytes_never_gets_scaled_pixels(tiny, options):
+    model, images = replace(load_model(tiny.path), takes_bytes=True), open_images(FILES)
+    with pytest.raises(InputError, match="takes uint8 pixels"):
+        plan_feed(model, images, checked(PreprocessOptions, options), Listener())
+    plain = plan_feed(model, images, PreprocessOptions(preprocess="none"), Listener())
+    assert (plain.scaling(True).apply(np.full((1, 1, 1, 3), 200, np.uint8)) == 200).all()
+
+
+def prepare(proto, folder, labels=None, **options):
+    onnx.save(proto, folder / "model.onnx")
+    monitor = Listener()
+    job = prepare_job(
+        folder / "model.onnx",
+        FILES,
+        None,
+        InferOptions(**options),
+        PreprocessOptions(preprocess="none"),
+        labels,
+        None,
+        monitor,
+    )
+    return job, monitor
+
+
+def test_features_say_where_the_network_was_cut(tmp_path):
+    g = Graph([1, 3, 6, 6])
+    trunk = g.Relu(g.convolution("x", 3, 8))
+    last = g.Relu(g.convolution(trunk, 8, 5, 1))
+    _, monitor = prepare(g.model(g.GlobalAveragePool(last)), tmp_path, features=True)
+    assert f"Features: 8 values, the input of the layer {last!r}" in monitor.infos[0]
+    _, monitor = prepare(g.model(g.GlobalAveragePool(trunk)), tmp_path, features=True)
+    assert "Features: 8 values, the output of the model" in monitor.infos[0]
+
+
+def test_labels_are_never_ignored_for_a_model_without_class_scores(tmp_path):
+    g = Graph([1, 3, 6, 6])
+    proto = g.model(g.convolution("x", 3, 8))
+    with pytest.raises(InputError, match="not a score for each class"):
+        prepare(proto, tmp_path, labels=[0])
+
+
+def test_inspect_takes_the_sizes_that_infer_takes(tmp_path):
+    g = Graph([1, 3, "height", "width"])
+    onnx.save(g.model(g.convolution("x", 3, 8)), tmp_path / "open.onnx")
+    for size, shape in [(6, [3, 6, 6]), ("6x9", [3, 6, 9]), ((9, 6), [3, 9, 6])]:
+        assert inspect(tmp_path / "open.onnx", size=size)["input_shape"] == shape
+    with pytest.raises(InputError, match="--size 0: give N or HEIGHTxWIDTH"):
+        inspect(tmp_path / "open.onnx", size=0)

@@ -64,6 +64,16 @@ def test_patterns(photos, pattern, names):
     assert open_images(photos / pattern).names == names
 
 
+def test_a_folder_among_several_paths_stands_for_its_images(tmp_path, monkeypatch):
+    touch(tmp_path, ["dog/b.png", "dog/a.png", "dog/notes.txt", "cat/in/c.jpg", "z.png", "no/x"])
+    monkeypatch.chdir(tmp_path)
+    images = open_images(["z.png", "dog/", "cat"])
+    assert images.names == ["z.png", "dog/a.png", "dog/b.png", "cat/in/c.jpg"]
+    assert images.left_out == {".txt": 1}
+    with pytest.raises(InputError, match="no images"):
+        open_images(["no"])
+
+
 def test_a_name_that_is_not_utf8_is_spelt_out(tmp_path):
     (tmp_path / os.fsdecode(b"caf\xe9.png")).write_bytes(b"x")
     (tmp_path / "list.txt").write_bytes(b"caf\xe9.png\n")

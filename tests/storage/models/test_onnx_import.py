@@ -210,6 +210,7 @@ REFUSALS = {
     "casts to INT32": lambda g: g.Cast("x", to=TensorProto.INT32),
     "Unrecognized attribute: slope": lambda g: g.Relu("x", slope=0.1),
     "cannot reshape": lambda g: g.Reshape("x", [1, 100]),
+    "variance that is not positive": lambda g: g.BatchNormalization("x", *[-np.ones(3)] * 4),
     "no axis 4": lambda g: g.Softmax("x", axis=4),
     "nothing provides its input 'lost'": lambda g: g.Add("x", "lost"),
     "only 1 or 2 spatial axes": lambda g: g.Conv(g.Unsqueeze("x", [2]), g.weights(1, 3, 1, 1, 1)),
