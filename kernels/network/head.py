@@ -32,6 +32,24 @@ def output_kind(network: Network) -> OutputKind:
     """Sigmoids count as probabilities: each class has its own, and they need not add up to 1."""
     producers = {layer.output: layer for layer in network.layers}
 
+    def share_of(tensor: str) -> float:
+        """The total weight of the probabilities that a tensor mixes; NaN if it is no mixture."""
+        layer = producers.get(tensor)
+        if isinstance(layer, graph.Elementwise) and layer.activation == graph.IDENTITY:
+            left, right = layer.inputs
+            if layer.operation == "add":
+                return math.nan if math.isnan(share := share_of(left)) else share + share_of(right)
+            if layer.operation == "multiply":
+                left, right = (right, left) if left in network.constants else (left, right)
+                return number(right) * share_of(left) if number(right) > 0 else math.nan
+            if layer.operation == "divide" and number(right) > 0:
+                return share_of(left) / number(right)
+        return 1.0 if kind_of(tensor) == "probabilities" else math.nan
+
+    def number(tensor: str) -> float:
+        values = network.constants.get(tensor)
+        return float(values.item()) if values is not None and values.size == 1 else math.nan
+
     def kind_of(tensor: str) -> OutputKind:
         layer = producers.get(tensor)
         activation = getattr(layer, "activation", graph.IDENTITY).kind
@@ -43,6 +61,9 @@ def output_kind(network: Network) -> OutputKind:
             case graph.Reshape() | graph.Transpose() | graph.Gather():
                 return kind_of(layer.inputs[0])
             case graph.Pooling(kind="mean") | graph.Reduce(kind="mean"):
+                if kind_of(layer.inputs[0]) == "probabilities":
+                    return "probabilities"
+            case graph.Activate() if activation == "clip":
                 if kind_of(layer.inputs[0]) == "probabilities":
                     return "probabilities"
             case graph.Activate() if activation == "log":
@@ -59,7 +80,9 @@ def output_kind(network: Network) -> OutputKind:
                     return "probabilities"
         return "logits"
 
-    return kind_of(network.output)
+    # An ensemble ends in a weighted mean of its members' probabilities.
+    is_mixture = math.isclose(share_of(network.output), 1, rel_tol=1e-3)
+    return "probabilities" if is_mixture else kind_of(network.output)
 
 
 def feature_network(network: Network) -> Network | None:

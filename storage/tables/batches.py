@@ -165,6 +165,11 @@ def _dataset_batches(dataset: Dataset, schema: Schema, batch_rows: int) -> Itera
 def _feature_order(dataset: Dataset, schema: Schema) -> list[int] | None:
     """Where the model's features are in the dataset, or None if they are in the same order."""
     own, remedy = dataset.schema, "Give its source file instead."
+    if len({own.network_fingerprint, schema.network_fingerprint} - {None}) > 1:
+        raise InputError(
+            f"{dataset.location} holds features of {own.network}, but the model was trained on "
+            f"those of another network, size or layer ({schema.network}). Extract them as then."
+        )
     if own.divide_by not in (1.0, schema.divide_by):
         raise InputError(
             f"{dataset.location} has --divide-by {own.divide_by:g}, but the model was trained "

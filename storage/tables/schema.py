@@ -55,6 +55,9 @@ class Schema(BaseModel):
     first_index: int | None = None
     # Whether the feature next to the label column usually holds a value that is also a class.
     feature_resembles_labels: bool = True
+    # For features that a network computed: its name, and a digest of the layers that made them.
+    network: str | None = None
+    network_fingerprint: str | None = None
 
     @property
     def columns(self) -> SourceColumns:

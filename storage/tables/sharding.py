@@ -145,6 +145,8 @@ def _write_shards(scan: Scan, folder: Location, provenance: dict[str, Any]) -> M
         means=(stored.statistics.mean if fill is None else fill).tolist(),
         first_index=scan.first.first_index,
         feature_resembles_labels=_resembles_labels(columns, stored.statistics, classes),
+        network=provenance.get("model"),
+        network_fingerprint=provenance.get("model_fingerprint"),
     )
     return Manifest(
         rows=scan.rows,

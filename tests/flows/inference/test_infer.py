@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from gatewright.flows import infer, train
+from gatewright.flows import infer, predict, train
 from gatewright.flows.cluster.connection import open_cluster
 from gatewright.flows.demo.inference import demo_network, run_inference_demo
 from gatewright.flows.inference.options import ImageShardOptions, InferOptions, PreprocessOptions
@@ -150,6 +150,17 @@ def test_the_demo_and_training_on_its_features(run, client, tmp_path):
     assert [dataset.schema.classes[label] for label in stored] == folders
     trained = train(out, out=tmp_path / "run", client=client, track=False, progress=False)
     assert trained.train_accuracy > 0.98
+
+
+def test_a_classifier_refuses_the_features_of_another_network(run, client, photos, tmp_path):
+    quiet = {"client": client, "track": False, "progress": False}
+    run(photos.pixels, tmp_path / "own.zarr", features=True, labels=[0, 1] * 20)
+    other = TinyModel(tmp_path / "other.onnx", seed=1).path
+    run(photos.pixels, tmp_path / "other.zarr", model=other, features=True)
+    train(tmp_path / "own.zarr", out=tmp_path / "run", **quiet)
+    assert predict(tmp_path / "run", tmp_path / "own.zarr", **quiet).rows == 40
+    with pytest.raises(InputError, match=r"features of .*other\.onnx.*another network.*tiny\.onnx"):
+        predict(tmp_path / "run", tmp_path / "other.zarr", **quiet)
 
 
 def test_stored_sets_give_the_answers_of_their_files(run, tiny, tmp_path):

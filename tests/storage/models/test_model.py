@@ -53,6 +53,21 @@ def test_the_output_and_the_features_are_known_whatever_the_ending(ending, kind)
     assert_rows_agree(model.features(), g.model(g.GlobalAveragePool(x)))
 
 
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        (lambda g, a, b: g.Mean(g.Softmax(a), g.Softmax(b)), "probabilities"),
+        (lambda g, a, b: g.Div(g.Add(g.Softmax(a), g.Softmax(b)), 2.0), "probabilities"),
+        (lambda g, a, b: g.Clip(g.Softmax(a), 1e-7, 1.0), "probabilities"),
+        (lambda g, a, b: g.Mean(a, b), "logits"),
+    ],
+)
+def test_averaged_or_clipped_probabilities_stay_probabilities(ending, kind):
+    g = Graph([1, 3, 6, 6])
+    members = g.classifier("x", 3), g.classifier("x", 3)
+    assert import_onnx(g.model(ending(g, *members)), "model").output_kind == kind
+
+
 def test_features_follow_all_but_the_last_fully_connected_layer():
     proto = onnx_families.alexnet()
     features = import_onnx(proto, "model").features()
