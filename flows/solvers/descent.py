@@ -125,7 +125,8 @@ class Descent(ABC):
         state.point, state.value, state.arrays["gradient"] = state.trial, value, gradient
         slope = self.slope(state.point, gradient)
         self._measure(state, slope)
-        looks_done = state.gradient_size <= self._tol and self._tol > 0
+        understated = state.numbers.get("understated", 1.0)
+        looks_done = state.gradient_size * understated <= self._tol and self._tol > 0
         if not looks_done and state.iteration < state.numbers["next_refresh"]:
             return False
         # A small gradient is believed only under the curvature of this very point.
@@ -135,9 +136,14 @@ class Descent(ABC):
             state.arrays["built_at"] = state.point
             self._measure(state, slope)
         state.numbers["next_refresh"] = state.iteration + self._refresh_interval(state)
-        size = max(state.gradient_size, self._curvature.wild_gradient(slope, rows))
-        if size <= self._tol and self._tol > 0:
+        size = max(state.gradient_size * understated, self._curvature.wild_gradient(slope, rows))
+        if size > self._tol or self._tol == 0:
+            return is_stale
+        lasso_size = self._preconditioner(state).free_gradient_size(state.point, slope)
+        if lasso_size <= self._tol:
             state.stop = "tolerance"
+        else:  # That test is costly, so it waits until the gradient has shrunk as much.
+            state.numbers["understated"] = lasso_size / max(state.gradient_size, math.ulp(1))
         return is_stale
 
     def _measure(self, state: State, slope: Floats) -> None:
@@ -176,4 +182,5 @@ def true_gradient_size(curvature: Curvature, parameters: Floats, slope: Floats) 
     """The stopping test's measure, under a preconditioner built for these very parameters."""
     preconditioner = Preconditioner(curvature, parameters)
     whitened = math.sqrt(max(0.0, dot(slope, preconditioner.solve(slope))))
-    return max(whitened, curvature.wild_gradient(slope, preconditioner.rows))
+    lasso_size = preconditioner.free_gradient_size(parameters, slope)
+    return max(whitened, lasso_size, curvature.wild_gradient(slope, preconditioner.rows))

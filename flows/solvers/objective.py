@@ -22,6 +22,7 @@ WILD_REACH = 1000
 # Beyond this, the ordinary values of a column would vanish from its fixed-point gradient.
 MAX_SCALE_TO_SPREAD = 2.0**46
 MAX_STANDARDISED_VALUE = 1e18
+ROUNDING_OF_A_MEAN = 1e-13
 SAMPLE_ROWS = 8192
 SAMPLE_VALUES = 1 << 24
 # Expected sample rows for each column that a few rows dominate.
@@ -39,10 +40,11 @@ class Objective:
         self._shards = len(manifest.shards)
         self._divide_by = schema.divide_by
         # Without an intercept, nothing could absorb a shift.
-        self._centre = statistics.median * settings.fit_intercept
-        spread = np.hypot(statistics.spread, statistics.median - self._centre)
-        distance = np.hypot(statistics.weighted_std, statistics.weighted_mean - self._centre)
-        variation = statistics.weighted_std if settings.fit_intercept else distance
+        median, deviation = _median_and_deviation(manifest)
+        self._centre = median * settings.fit_intercept
+        spread = np.hypot(statistics.spread, median - self._centre)
+        distance = np.hypot(deviation, statistics.weighted_mean - self._centre)
+        variation = deviation if settings.fit_intercept else distance
         self.varies: npt.NDArray[np.bool_] = np.append(variation > 0, settings.fit_intercept)
         """False for what stays 0: a constant column's coefficient, or an unwanted intercept."""
         reach = np.maximum(statistics.maximum - self._centre, self._centre - statistics.minimum)
@@ -153,6 +155,17 @@ class Objective:
                 f"values differ by about {statistics.spread[column]:g}: too wide a range to fit. "
                 "If the extremes stand for missing values, name them with --missing-markers."
             )
+
+
+def _median_and_deviation(manifest: Manifest) -> tuple[Floats, Floats]:
+    """Of the rows that count. The stored median ignores weights, so rows of weight 0 can set it."""
+    statistics = manifest.statistics
+    if not manifest.weighted:
+        return statistics.median, statistics.weighted_std
+    mean, deviation = statistics.weighted_mean, statistics.weighted_std
+    deviation = np.where(deviation > ROUNDING_OF_A_MEAN * np.abs(mean), deviation, 0)
+    # A median lies within one standard deviation of its mean.
+    return np.clip(statistics.median, mean - deviation, mean + deviation), deviation
 
 
 def _problem(manifest: Manifest, settings: TrainSettings, largest_factor: float) -> Problem:

@@ -5,6 +5,7 @@ of a small model, and the wild ones of a large model. The rest get a dense matri
 output, or one shared by all outputs, or a diagonal, as memory permits.
 """
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,24 @@ class Preconditioner:
         if self._centres_classes:
             result -= result.mean(axis=0)
         return result
+
+    def free_gradient_size(self, parameters: Floats, slope: Floats) -> float:
+        """Under an L1 term, the slope in the dense curvature of the coefficients that are free.
+
+        Between correlated columns lies a flat valley, whose slope a diagonal takes for none.
+        """
+        if not self._objective.is_sparse:
+            return 0.0
+        free = ((parameters != 0) | (slope != 0)) & self._objective.varies
+        square = 0.0
+        for output, weights in enumerate(self._row_weights().T):
+            columns = np.flatnonzero(free[output])
+            if 0 < len(columns) <= MAX_DENSE_COLUMNS:
+                hessian = weighted_gram(self._curvature.values[:, columns].astype(float), weights)
+                floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
+                own = slope[output, columns]
+                square += float(own @ _Inverse(hessian, floor).times(own[None])[0])
+        return math.sqrt(square)
 
     def _coupled_columns(self) -> Columns:
         outputs, width = self._objective.problem.shape

@@ -123,6 +123,18 @@ def test_lasso_and_elastic_net_have_scikit_learns_zeros(solver, classes, ridge):
 
 
 @each_solver
+@pytest.mark.parametrize("difference", [1e-2, 1e-4])
+def test_a_lasso_on_nearly_equal_columns_converges_only_at_the_optimum(solver, difference):
+    X, y = drawn(1000, 4, 2)
+    X[:, 1] = X[:, 0] + difference * X[:, 1]
+    X *= 1e6  # beside such values, the L1 term is negligible
+    best = objective_of(*newton_optimum(X, y, 1e-3), X, y, 1e-3, l1=1e-3)
+    state = fit_here(X, y, solver=solver, l1=1e-3).state
+    if state.converged or difference == 1e-2:
+        assert (state.converged, state.value) == (True, pytest.approx(best, abs=1e-4))
+
+
+@each_solver
 def test_one_vs_rest_is_a_binary_model_for_each_class(solver):
     X, y = drawn(600, 4, 3)
     model = fit_here(X, y, solver=solver, loss="ovr", tol=1e-6).model
@@ -148,6 +160,18 @@ def test_row_weights_count_as_repeats():
     weighted = fit_here(X, y, counts, tol=1e-7).model
     repeated = fit_here(X.repeat(counts, axis=0), y.repeat(counts), tol=1e-7).model
     assert weighted.coef == pytest.approx(repeated.coef, abs=1e-5)
+
+
+@pytest.mark.parametrize("ignored", [3, 700])
+def test_rows_of_weight_zero_may_hold_anything(ignored):
+    X, y = drawn(1000, 4, 3)
+    weights = np.random.default_rng(0).uniform(size=1000)
+    X[:, 2] = 0.1
+    X[:ignored, 1:3], weights[:ignored] = -999_999, 0
+    model = fit_here(X, y, weights, tol=1e-6).model
+    without = fit_here(X[ignored:], y[ignored:], weights[ignored:], tol=1e-6).model
+    assert model.coef == pytest.approx(without.coef, abs=1e-4)
+    assert not model.coef[:, 2].any()
 
 
 @pytest.mark.parametrize("options", [{"class_weight": "balanced"}, {"fit_intercept": False}])
