@@ -50,6 +50,7 @@ class Link:
         self.name = name
         self.lost: str | None = None
         """Why this worker is out of the job."""
+        self.answers = 0
         self._client = client
         self._job = job
         self._timeout = timeout
@@ -85,6 +86,7 @@ class Link:
         answer = pickle.loads(await self._guarded(self._send(action, arguments), deadline))
         if isinstance(answer, GatewrightError):
             raise answer
+        self.answers += 1
         return answer
 
     async def keep_alive(self) -> None:
@@ -146,8 +148,12 @@ class Link:
         payload = pickle.dumps(arguments, pickle.HIGHEST_PROTOCOL)
         message = {"action": action, "job": self._job, "payload": payload}
         if self._is_direct:
-            return bytes(await getattr(self._client.rpc(self.address), HANDLER)(**message))
-        return bytes(await self._relay({"op": HANDLER, **message}))
+            answer = await getattr(self._client.rpc(self.address), HANDLER)(**message)
+        else:
+            answer = await self._relay({"op": HANDLER, **message})
+        if answer is None:  # Dask's reply where there is no such handler
+            raise ConnectionResetError("a new worker has this address")
+        return bytes(answer)
 
     async def _run(self, **message: bytes) -> Any:
         return await self._relay({"op": "run", **message})

@@ -5,7 +5,7 @@ import itertools
 import queue
 import time
 import uuid
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Self, cast
@@ -24,6 +24,9 @@ from gatewright.storage.errors import GatewrightError, InputError, RunError
 TIMEOUTS_PER_CALL = 30
 TIMEOUTS_PER_LOCAL_START = 6
 POLL_SECONDS = 0.01
+# A job that kills its workers, as by exhausting memory, must not keep a nanny busy for ever.
+MOST_EARLY_LOSSES = 3
+EARLY_ANSWERS = 8
 
 
 class Pool:
@@ -46,6 +49,8 @@ class Pool:
         self._job = uuid.uuid4().hex
         self._links: dict[str, Link] = {}
         self._seats: dict[str, Seat] = {}
+        self._folders: dict[str, str] = {}
+        self._early_losses: defaultdict[tuple[str, int], set[Link]] = defaultdict(set)
         self._ready: list[Link] = []
         self._opening: set[Link] = set()
         self._failures: list[GatewrightError] = []
@@ -202,7 +207,9 @@ class Pool:
             return RunError(
                 f"No worker joined in {self.timeout:g} s. Start some with `gatewright worker`."
             )
-        last = (self._ready or list(self._links.values()))[-1]
+        last = list(self._links.values())[-1]
+        if self._ready and len(self._lost_early_before(last)) < MOST_EARLY_LOSSES:
+            last = self._ready[-1]
         return RunError(f"No worker is left. {last} was lost: {str(last.lost).rstrip('.')}.")
 
     # Everything below runs on the client's event loop.
@@ -238,21 +245,37 @@ class Pool:
         for link in self._links.values():
             link.drop("the scheduler was lost")
 
-    async def _list_workers(self) -> dict[str, str]:
+    async def _list_workers(self) -> dict[str, Any]:
         scheduler = self._cluster.client.scheduler
         if scheduler is None:
             raise ConnectionError("the client is closed")
-        workers = (await scheduler.identity(n_workers=-1))["workers"]
-        return {address: str(worker["name"]) for address, worker in workers.items()}
+        return dict((await scheduler.identity(n_workers=-1))["workers"])
 
-    def _adopt(self, names: dict[str, str]) -> None:
+    def _adopt(self, workers: dict[str, Any]) -> None:
+        names = {address: str(worker["name"]) for address, worker in workers.items()}
         for address, name in sorted(names.items()):
+            # On a fixed port a restart keeps the address, but each process has a new folder.
+            folder = workers[address]["local_directory"]
+            if address in self._links and self._folders[address] != folder:
+                self._lose(self._links.pop(address), "it was restarted")
             if address not in self._links:
+                self._folders[address] = folder
                 seat = self._seats[address] = self._seat(address, names)
                 link = Link(self._cluster.client, address, name, self._job, self.timeout)
-                self._opening.add(link)
+                if len(self._lost_early_before(link)) < MOST_EARLY_LOSSES:
+                    self._opening.add(link)
+                    self._spawn(self._serve(link, seat))
+                else:
+                    self._lose(
+                        link,
+                        f"the {MOST_EARLY_LOSSES} before it were lost as soon as they got work. "
+                        "See that node's log; if memory ran out, lower --device-memory",
+                    )
                 self._links[address] = link
-                self._spawn(self._serve(link, seat))
+
+    def _lost_early_before(self, link: Link) -> set[Link]:
+        """The unbroken run of workers in this one's seat that were lost before they got going."""
+        return self._early_losses[get_address_host(link.address), self._seats[link.address].number]
 
     def _seat(self, address: str, names: dict[str, str]) -> Seat:
         """A restarted worker takes the seat, and so the device, that its predecessor left."""
@@ -314,5 +337,9 @@ class Pool:
 
     def _lose(self, link: Link, reason: str) -> None:
         link.drop(reason)
+        if link.answers < EARLY_ANSWERS:
+            self._lost_early_before(link).add(link)
+        else:
+            self._lost_early_before(link).clear()
         if self._fatal is None and link.lost != "the job ended":
             self._news.put(f"{link} is out of the job: {link.lost}")

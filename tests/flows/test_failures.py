@@ -14,7 +14,7 @@ import pytest
 from gatewright.flows import InputError, RunError
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
-from support.cluster import GATEWRIGHT, Nodes, is_running, listening_hosts, wait_until
+from support.cluster import GATEWRIGHT, Nodes, free_port, is_running, listening_hosts, wait_until
 from support.jobs import InferenceJob, TrainingJob
 
 TIMEOUT = 4
@@ -71,6 +71,49 @@ def test_a_killed_worker_is_restarted_by_its_nanny_and_rejoins(job, nodes, tmp_p
     assert job.stored(tmp_path) == job.expected
     assert any(address in warning and "out of the job" in warning for warning in result.warnings)
     assert len(result.devices) == 3
+
+
+def test_a_worker_restarted_at_the_same_address_rejoins(training, tmp_path):
+    own = Nodes(tmp_path)
+    fixed_port = ("--worker-port", free_port())
+
+    def restart():
+        first.kill()
+        own.workers(0)
+        own.start_stock_worker(*fixed_port)
+        own.workers(1)
+
+    try:
+        first = own.start_stock_worker(*fixed_port)
+        own.workers(1)
+        training.run(tmp_path, {training.early: restart}, scheduler=own.address)
+    finally:
+        own.close()
+    assert training.stored(tmp_path) == training.expected
+
+
+# As if the system ended every worker for want of memory while it loads its shards.
+FATAL_SHARDS = """
+import os, signal
+from gatewright.accel.worker.gradient_task import GradientTask
+
+GradientTask.hold = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_kills_every_restarted_worker_ends(training, tmp_path, monkeypatch):
+    monkeypatch.setattr("gatewright.flows.cluster.pool.MOST_EARLY_LOSSES", 2)
+    monkeypatch.setenv("GATEWRIGHT_TIMEOUT", "15")
+    (tmp_path / "fatal.py").write_text(FATAL_SHARDS)
+    own = Nodes(tmp_path)
+    try:
+        own.start_stock_worker("--nanny", "--preload", tmp_path / "fatal.py")
+        own.workers(1)
+        with pytest.raises(RunError, match=r"No worker is left.*2 before it.*--device-memory"):
+            training.run(tmp_path, scheduler=own.address, device="reference")
+    finally:
+        own.close()
 
 
 def test_a_frozen_worker_is_left_behind(job, nodes, tmp_path):
