@@ -49,6 +49,10 @@ def as_model(run: Path | TrainResult) -> tuple[LinearModel, tuple[Location, ...]
     """The model, and the files that it came from."""
     if isinstance(run, TrainResult):
         return run._model, ()
+    if not is_path(run):
+        raise InputError(
+            f"A model is a run folder or the result of `train`, not {type(run).__name__}."
+        )
     place = Location(run)
     if place.exists() and not place.is_folder():
         if place.name not in runs.FILES:

@@ -114,8 +114,7 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """`X` is a NumPy, SciPy sparse, pandas or Dask array. A Dask array is read by chunks."""
         strengths = self._strengths()
         if _is_lazy(X):
-            X = _with_known_shape(X)
-            validate_data(self, X[:1].compute(), dtype=KEPT_TYPES)
+            X = self._as_dask_array(X, reset=True)
             y = column_or_1d(np.asarray(y), warn=True)
         else:
             X, y = validate_data(self, X, y, accept_sparse="csr", dtype=KEPT_TYPES)
@@ -181,10 +180,24 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _scores(self, X: Any) -> Floats:
         check_is_fitted(self)
         if _is_lazy(X):
-            blocks = _with_known_shape(X).rechunk({1: -1}).blocks
-            return np.concatenate([self._scores(block.compute()) for block in blocks.ravel()])
+            blocks = self._as_dask_array(X, reset=False).rechunk({1: -1}).blocks.ravel()
+            parts = (
+                check_array(block.compute(), "csr", dtype=KEPT_TYPES, ensure_min_samples=0)
+                for block in blocks
+            )
+            return np.concatenate([part @ self.coef_.T + self.intercept_ for part in parts])
         X = validate_data(self, X, accept_sparse="csr", dtype=KEPT_TYPES, reset=False)
         return np.asarray(X @ self.coef_.T + self.intercept_)
+
+    def _as_dask_array(self, X: Any, reset: bool) -> Any:
+        """With a known shape. Its column names and width are first kept, or else checked."""
+        if hasattr(X, "to_dask_array"):
+            no_rows, X = X.head(0), X.to_dask_array(lengths=True)
+        else:
+            X = X.compute_chunk_sizes() if np.isnan(X.shape).any() else X
+            no_rows = np.empty((0, *X.shape[1:]))
+        validate_data(self, no_rows, reset=reset, ensure_min_samples=0)
+        return X
 
     def _strengths(self) -> tuple[float, float]:
         """Of the ridge and the lasso term, beside the summed loss."""
@@ -197,6 +210,12 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if self.penalty not in ratios:
             raise ValueError(f"penalty cannot be {self.penalty!r}. Choose one of {list(ratios)}.")
         ratio = ratios[self.penalty] or 0
+        if self.l1_ratio and self.penalty is not None and self.l1_ratio != ratio:
+            raise ValueError(
+                f"penalty={self.penalty!r} contradicts l1_ratio={self.l1_ratio}. Give one."
+            )
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError("penalty='elasticnet' needs an l1_ratio.")
         strength = 0 if self.penalty is None else 1 / self.C
         return strength * (1 - ratio), strength * ratio
 
@@ -264,9 +283,3 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 def _is_lazy(data: Any) -> bool:
     return hasattr(data, "compute_chunk_sizes") or hasattr(data, "to_dask_array")
-
-
-def _with_known_shape(data: Any) -> Any:
-    if hasattr(data, "to_dask_array"):
-        return data.to_dask_array(lengths=True)
-    return data.compute_chunk_sizes() if np.isnan(data.shape).any() else data

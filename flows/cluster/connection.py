@@ -62,6 +62,8 @@ def open_cluster(compute: Compute, client: Client | None = None) -> Iterator[Clu
     """Local workers start in the background, so the caller can prepare its data meanwhile."""
     request = DeviceRequest(compute.device, compute.bitstream, compute.device_memory)
     if client is not None:
+        if not isinstance(client, Client) or client.status != "running":
+            raise InputError("client must be a running Dask Client. An address goes in scheduler.")
         if compute.workers is not None or compute.scheduler is not None:
             raise InputError("Give either a client, or workers, or a scheduler.")
         yield Cluster(client, request)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gatewright.flows.prediction.evaluation import Evaluation
 from gatewright.flows.solvers.bgd import ADVICE
 from gatewright.flows.solvers.state import STOP_REASONS
 from gatewright.flows.training.fit import Fit
@@ -18,6 +19,8 @@ def convergence_warning(fit: Fit, settings: TrainSettings) -> str | None:
     if not state.converged and settings.tol > 0:
         if settings.solver == "bgd":
             remedy = "Raise --iterations, or use the default --solver momentum."
+        elif settings.l1 and settings.solver == "momentum":
+            remedy = "Use the solver lbfgs, which is quicker on correlated columns, or raise --l2."
         elif state.stop == "iterations":
             remedy = "Raise --iterations or --l2."
         else:
@@ -29,12 +32,14 @@ def convergence_warning(fit: Fit, settings: TrainSettings) -> str | None:
     return None
 
 
-def fit_warnings(fit: Fit, settings: TrainSettings, train_accuracy: float) -> Iterator[str]:
+def fit_warnings(fit: Fit, settings: TrainSettings, training: Evaluation) -> Iterator[str]:
     if warning := convergence_warning(fit, settings):
         yield warning
-    if train_accuracy == 1 and not settings.l2 and not settings.l1:
+    apart = [metrics.label for metrics in training.per_class if metrics.f1 == 1]
+    if apart and not settings.l2 and not settings.l1:
+        which = "The classes are" if training.accuracy == 1 else f"The class {apart[0]!r} seems"
         yield (
-            "The classes are perfectly separable, so without a penalty there is no finite "
+            f"{which} perfectly separable, so without a penalty there is no finite "
             "optimum: the size of the coefficients is arbitrary. Give --l2."
         )
     if fit.duplicate_columns:

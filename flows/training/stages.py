@@ -151,7 +151,7 @@ class _Training:
         if math.isnan(state.value):  # some device gave no loss
             mean_loss = training.model_loss / self._plan.objective.rows
             history[-1, 0] = mean_loss + self._plan.objective.penalty(state.point)
-        for warning in fit_warnings(fitted, self._plan.settings, on_training_data.accuracy):
+        for warning in fit_warnings(fitted, self._plan.settings, on_training_data):
             self._monitor.warn(warning)
         curve = None if out is None else loss_curve_png(history)
         outcome = runs.Outcome(
@@ -199,4 +199,5 @@ class _Training:
             return checkpoint
         if (out / runs.MANIFEST).exists():
             require_same(out, runs.read_run(out).manifest.identity, self._identity)
+        self._monitor.info(f"{out} has no checkpoint, so the fit starts from the beginning.")
         return None

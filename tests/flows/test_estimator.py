@@ -2,6 +2,7 @@ import multiprocessing
 import pickle
 
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import psutil
@@ -67,6 +68,23 @@ def test_numpy_pandas_and_dask_give_one_model_and_start_no_process():
     assert frame.feature_names_in_.tolist() == ["a", "b", "c"]
     assert np.array_equal(lazy.predict(da.from_array(X, (700, 2))), plain.predict(X))
     assert (plain.predict(X) == names).mean() > 0.6
+
+
+def test_a_dask_frame_keeps_its_column_names_and_may_have_empty_parts():
+    X, y = drawn(300, 3, 3)
+    frame = dd.from_pandas(pd.DataFrame(X, columns=["a", "b", "c"]).assign(row=range(300)), 3)
+    frame = frame[frame.row >= 100][["a", "b", "c"]]
+    lazy, plain = (LogisticRegression().fit(rows, y[100:]) for rows in (frame, X[100:]))
+    assert lazy.feature_names_in_.tolist() == ["a", "b", "c"]
+    assert lazy.predict_proba(frame) == pytest.approx(plain.predict_proba(X[100:]))
+    with pytest.raises(ValueError, match="same order"):
+        lazy.predict(frame[["c", "b", "a"]])
+
+
+@pytest.mark.parametrize(("penalty", "l1_ratio"), [("l2", 1), ("l1", 0.5), ("elasticnet", None)])
+def test_a_penalty_at_odds_with_its_ratio_is_refused(penalty, l1_ratio):
+    with pytest.raises(ValueError, match="l1_ratio"):
+        LogisticRegression(penalty, l1_ratio=l1_ratio).fit(*drawn(100, 3, 2))
 
 
 def test_in_a_pipeline_and_a_grid_search():

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 from scipy.special import expit, softmax
-from sklearn import metrics
+from sklearn import datasets, metrics
 
 from gatewright import flows
 from gatewright.flows import InputError, RunError, export, inspect, predict, shard
@@ -136,6 +136,8 @@ def test_what_the_user_is_warned_of(train):
     assert "Not converged after 1 iterations" in train(X, y, iterations=1).warnings[0]
     assert train(X, y, iterations=1, tol=0).warnings == []
     assert "perfectly separable" in train(X, X[:, 0] > 0, l2=0).warnings[0]
+    iris = datasets.load_iris(return_X_y=True)
+    assert "class 0 seems perfectly separable" in train(*iris, l2=0).warnings[0]
     assert "'x4' repeats 'x1'" in train(X[:, [0, 1, 2, 0]], y).warnings[0]
     assert "diverging. Use the default" in train(X * 1e3 + 1.7e9, y, solver="bgd").warnings[0]
 
@@ -227,6 +229,14 @@ def test_inaccel_weights_go_out_and_come_back(train, client, tmp_path, classes):
     assert scored.accuracy == result.train_accuracy
     with pytest.raises(InputError, match="neither a run folder nor InAccel's weights.out"):
         predict(tmp_path / "test.dat", weights)
+
+
+def test_arguments_of_the_wrong_kind_are_explained():
+    X, y = drawn(100, 2, 2)
+    with pytest.raises(InputError, match="run folder or the result of `train`, not bool"):
+        flows.train(X, y, warm_start=True)
+    with pytest.raises(InputError, match="running Dask Client. An address goes in scheduler"):
+        flows.train(X, y, client="tcp://127.0.0.1:8786")
 
 
 def test_python_offers_every_option_of_the_command_line():
