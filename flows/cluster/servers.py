@@ -71,11 +71,8 @@ def run_workers(
 ) -> None:
     """One worker for each card of this node, each under a nanny that restarts it."""
     address, security = scheduler_endpoint(scheduler, compute.tls)
-    try:
-        # A worker listens on the interface that leads to its scheduler.
-        require_protection(host or get_address_host(address), security, insecure)
-    except ValueError as error:
-        raise error if isinstance(error, InputError) else unreachable(address, error) from None
+    # A worker listens on the interface that leads to its scheduler.
+    require_protection(host or get_address_host(address), security, insecure)
     request = DeviceRequest(compute.device, compute.bitstream, compute.device_memory)
     cards = card_count(request.device, request.bitstream)
     count = compute.workers or cards

@@ -96,6 +96,7 @@ def security_from(folder: str | None) -> "Security | None":
 
 def scheduler_endpoint(address: str, folder: str | None) -> tuple[str, "Security | None"]:
     """The address with its protocol spelled out, and the certificates that go with it."""
+    _require_host_and_port(address)
     if address.startswith("tcp://") and folder is None:
         return address, None
     security = security_from(folder)
@@ -104,6 +105,20 @@ def scheduler_endpoint(address: str, folder: str | None) -> tuple[str, "Security
     if address.startswith("tcp://"):
         raise InputError(f"{address} is not encrypted. Write tls://, or leave out --tls.")
     return address if "://" in address else f"{'tls' if security else 'tcp'}://{address}", security
+
+
+def _require_host_and_port(address: str) -> None:
+    """A client that is given a malformed address fails, and then stalls the process's exit."""
+    from distributed.comm.addressing import get_address_host_port
+
+    try:
+        if not address.startswith("inproc://"):
+            get_address_host_port(address)
+    except ValueError as error:
+        raise InputError(
+            f"'{address}' is not a scheduler's address. Give a host and a port, as in "
+            "tls://head:8786."
+        ) from error
 
 
 def require_protection(host: str, security: "Security | None", insecure: bool) -> None:

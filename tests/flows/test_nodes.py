@@ -77,6 +77,12 @@ def test_a_cluster_under_tls(processes, tmp_path, expected, monkeypatch):
     wait_until(lambda: not any(is_running(child.pid) for child in children), 10)
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1", "tcp://127.0.0.1:8786/", "http://127.0.0.1:8786"])
+def test_a_malformed_address_is_refused_at_once(address):
+    with pytest.raises(InputError, match="not a scheduler's address. Give a host and a port"):
+        train(X, Y, scheduler=address)
+
+
 @pytest.mark.parametrize(
     "command",
     [("scheduler", "--host", "0.0.0.0"), ("worker", "tcp://127.0.0.1:9", "--host", "0.0.0.0")],
