@@ -60,6 +60,8 @@ def shard(
     Large sources of several parts are read on `workers`, or on those of `scheduler` or `client`.
     Image files become an image set for `infer`; `model` or `preprocess` says at what size.
     """
+    # A form sends every default, of tables and of images alike.
+    reading = {name: value for name, value in reading.items() if not _is_default(name, value)}
     arguments = dict(locals())
     if is_image_source(source):
         return run_command(
@@ -90,6 +92,11 @@ def shard(
     )
 
 
+def _is_default(name: str, value: Any) -> bool:
+    field = (ImageShardOptions.model_fields | ShardOptions.model_fields).get(name)
+    return field is not None and value == field.default
+
+
 def _shard_images(arguments: dict[str, Any], monitor: Monitor) -> dict[str, Any]:
     from gatewright.flows.inference.sharding import shard_images
 
@@ -114,7 +121,8 @@ def _readers(
 ) -> Iterator["Cluster | None"]:
     """The cluster that reads the source, or None if this process does."""
     if client is None and compute.scheduler is None:
-        wanted = compute.workers or min(os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+        # One core is left to this process, which gathers the rows.
+        wanted = compute.workers or min((os.cpu_count() or 1) - 1, MAX_DEFAULT_WORKERS)
         count = min(wanted, _parts_worth_sharing(source, options, BYTES_TO_START_WORKERS))
         # Reading needs no accelerator.
         chosen = compute.model_copy(update={"workers": count, "device": "reference"})
