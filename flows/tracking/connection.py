@@ -115,5 +115,10 @@ def _temporary_api() -> Iterator[None]:
 
 def _deliver() -> None:
     """Logs and task states travel in the background."""
+    if api_trouble():
+        # Prefect would retry each message in turn, for minutes, and has no way to drop them.
+        for service in list(EventsWorker._instances.values()):  # type: ignore[misc]
+            with service._queue.mutex:
+                service._queue.queue.clear()
     APILogWorker.drain_all(timeout=DELIVERY_SECONDS)
     EventsWorker.drain_all(timeout=DELIVERY_SECONDS)

@@ -16,7 +16,7 @@ from prefect.states import Failed
 from pydantic import Field
 
 from gatewright import flows as commands
-from gatewright.flows.inference.options import InferOptions, PreprocessOptions
+from gatewright.flows.inference.options import ImageShardOptions, InferOptions, PreprocessOptions
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.options import DEVICE_OPTIONS, Compute
 from gatewright.flows.tracking.artifacts import publish
@@ -57,14 +57,16 @@ def shard(
     dataset: str = "",
     overwrite: Overwrite = False,
     reading: ReadingGroup = BLANK,
+    images: Annotated[Values, group(ImageShardOptions, without=ShardOptions.model_fields)] = BLANK,
     compute: Annotated[Values, group(Compute, without=DEVICE_OPTIONS)] = BLANK,
 ) -> Ending:
-    """Store a table as a zarr dataset, which trains without being read again.
+    """Store a table or images as zarr, so that they need not be read again.
 
     Args:
         source: Path or URL of delimited text, Parquet, LIBSVM, IDX or .npz, or of a folder of
-            such parts. The sample is 1,437 handwritten digits.
+            such parts or of images. The sample is 1,437 handwritten digits.
         dataset: The folder to write. Blank: a new one, which the run's summary names.
+        images: The size at which image files are stored.
         compute: Where a large source of several parts is read.
     """
 
@@ -74,7 +76,7 @@ def shard(
             place.output(dataset, "dataset.zarr"),
             overwrite=overwrite or not dataset,
             track=True,
-            **filled(reading, compute),
+            **filled(reading, images, compute),
         )
 
     return _run("shard", work)

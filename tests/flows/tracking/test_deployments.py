@@ -11,11 +11,13 @@ import pytest
 from gatewright.flows import infer, inspect, predict, shard, train
 from gatewright.flows.demo.digits import write_digit_tables
 from gatewright.flows.demo.inference import demo_network, write_digit_images
+from gatewright.flows.inference.options import IMAGE_OPTIONS
 from gatewright.flows.training.settings import TrainSettings
 from gatewright.storage import runs
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.options import ShardOptions
+from support.images import write_images
 from support.prefect_service import eventually, living
 
 DIRECTLY = {"track": False, "progress": False}
@@ -23,7 +25,7 @@ DIRECTLY = {"track": False, "progress": False}
 
 def test_the_names_of_deployments_and_parameters_are_a_contract(service):
     expected = {
-        "shard": "source dataset overwrite reading compute",
+        "shard": "source dataset overwrite reading images compute",
         "train": "data test test_labels out overwrite resume reading settings compute",
         "predict": "run data out overwrite reading compute",
         "infer": "model images out overwrite resume settings preprocessing compute",
@@ -58,8 +60,15 @@ def test_every_field_of_a_form_is_an_argument_of_its_command(service, command):
     fields = service.deployment(command.__name__)["parameter_openapi_schema"]["properties"]
     names = {name for key, field in fields.items() for name in field.get("properties", [key])}
     arguments = signature(command).parameters.keys()
-    reading = ShardOptions.model_fields.keys() if "reading" in arguments else set()
+    reading = {*ShardOptions.model_fields, *IMAGE_OPTIONS} if "reading" in arguments else set()
     assert names <= arguments | reading
+
+
+@pytest.mark.slow
+def test_the_shard_form_takes_images_beside_the_defaults_for_tables(service, tmp_path):
+    write_images(tmp_path, 3)
+    groups = {"reading": {"missing": "error", "skip_rows": 0}, "images": {"draft": False}}
+    assert service.start("shard", source=str(tmp_path), **groups).completed().fact("Images") == "3"
 
 
 def test_untouched_defaults_train_on_the_sample(service):

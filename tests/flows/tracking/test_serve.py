@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from gatewright.storage import runs
+from support.cluster import GATEWRIGHT
 from support.prefect_service import PASSWORD, environment, eventually, gatewright, living, serving
 
 ENDLESS = {"solver": "bgd", "tol": 0, "iterations": 10_000_000}
@@ -70,3 +71,17 @@ def test_stopping_leaves_no_process_and_the_run_can_be_retried_after_a_restart(t
         second.process.kill()
         eventually(lambda: living(processes) == [], 60)
     assert checkpoint.exists()
+
+
+@pytest.mark.slow
+def test_a_tracked_command_outlives_its_server(tmp_path, processes):
+    (tmp_path / "data.csv").write_text("x,y\n1,a\n2,b\n3,a\n4,b\n")
+    command = ("train", "data.csv", "--label", "y", "--out", "run", "--tol", 0, "--json")
+    with serving(tmp_path, environment(tmp_path / "home"), "--port", "0") as service:
+        driver = processes.start(*GATEWRIGHT, *command, "--iterations", 3000, env=service.env)
+        eventually((tmp_path / "run" / runs.CHECKPOINT).exists, pause=0.02)
+        for process in service.descendants():
+            process.kill()
+        assert driver.wait(180) == 0
+    assert "The Prefect API stopped answering" in driver.output()
+    assert '"iterations": 3000' in driver.output()
