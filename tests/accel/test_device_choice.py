@@ -140,5 +140,5 @@ def test_an_idle_worker_takes_up_a_rebuilt_bitstream(tmp_path):
 
 def test_a_card_refuses_float_networks():
     network = NetworkBuilder("x", (3,)).finish("x")
-    with pytest.raises(InputError, match="no kernel for float32 networks"):
+    with pytest.raises(InputError, match="this model is float32"):
         open_network(network, simulated_card(0), None, memory_bytes=1 << 20)

@@ -171,7 +171,7 @@ def test_failures_leave_nothing_and_spare_the_old_run(train, tmp_path):
     with pytest.raises(InputError, match="not a Gatewright run"):
         train(X, y, out=tmp_path / "data", overwrite=True)
     chunk = tmp_path / "data/X/c/2/0"
-    chunk.write_bytes(chunk.read_bytes()[:-9] + b"corrupted")
+    chunk.write_bytes(b"corrupted" + chunk.read_bytes()[9:])
     with pytest.raises(InputError, match="shard 2 is corrupt"):
         train(tmp_path / "data", out=run, overwrite=True)
     assert inspect(run)["coef"] == kept

@@ -47,7 +47,7 @@ def test_workers_that_are_killed_or_frozen_cost_no_row(
     def strike(done):
         if signals and done > 300:
             children = [child for child in psutil.Process().children() if not is_gone(child)]
-            workers = [child for child in children if child.children()]
+            workers = [child for child in children if "local_process" in " ".join(child.cmdline())]
             for worker in workers[:2]:
                 decoders.extend(worker.children())
                 worker.send_signal(signals.pop())
