@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from gatewright.storage.errors import DeviceError
 
 # The least that OpenCL promises, for devices that report 0.
 SMALLEST_BUFFER_LIMIT = 128 << 20
+POCL_RETRIES = 3
 PROCESSORS = Path("/proc/cpuinfo")
+LEVEL_2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
 class Runtime:
@@ -40,8 +42,15 @@ class Runtime:
         if program_text not in self._programs:
             with self.explaining(f"build the kernel '{name}'"), warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                self._programs[program_text] = cl.Program(self.context, program_text).build()
+                self._programs[program_text] = self._built(program_text)
         return cl.Kernel(self._programs[program_text], name)
+
+    def _built(self, program_text: str) -> cl.Program:
+        # PoCL can fail a build while another process writes the same entry of its cache.
+        for _ in range(POCL_RETRIES if self.device.runtime.startswith("PoCL") else 0):
+            with suppress(cl.RuntimeError):
+                return cl.Program(self.context, program_text).build()
+        return cl.Program(self.context, program_text).build()
 
     def allocate(self, size_bytes: int) -> cl.Buffer:
         with self.explaining(f"allocate {size_bytes:,} bytes"):
@@ -120,7 +129,13 @@ def _target(device: Device, handle: cl.Device) -> Target:
         clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, "Intel(R) OpenCL"),
         assembly_lanes=assembly_lanes,
         has_vnni=has_vnni,
+        cache_bytes=_core_cache_bytes() if device.kind == "cpu" else 0,
     )
+
+
+def _core_cache_bytes() -> int:
+    """Runtimes disagree on which cache they report, so Linux is asked."""
+    return int(LEVEL_2_CACHE.read_text().strip("K\n")) << 10 if LEVEL_2_CACHE.exists() else 0
 
 
 def _x86_assembly(device: Device, handle: cl.Device) -> tuple[int, bool]:

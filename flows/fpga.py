@@ -18,7 +18,7 @@ from gatewright.kernels.hls.convolution_sizing import (
 from gatewright.kernels.hls.convolution_stages import host_steps
 from gatewright.kernels.hls.design import KernelSource
 from gatewright.kernels.hls.gradient_design import GradientDesign, estimated_cycles
-from gatewright.kernels.logistic.problem import Problem
+from gatewright.kernels.logistic.problem import Problem, outputs_and_link
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.xclbin import read_xclbin
@@ -183,8 +183,7 @@ def _workload(
 def _default_model(features: int, classes: int, *, holds_bytes: bool) -> Problem:
     return Problem(
         features,
-        outputs=1 if classes == 2 else classes,
-        link="sigmoid" if classes == 2 else "softmax",
+        *outputs_and_link(classes, "softmax"),
         row_type="uint8" if holds_bytes else "float32",
         gradient_bound=1.0,
     )

@@ -1,7 +1,10 @@
 """Kernel source text, ready to compile."""
 
+import functools
+import hashlib
 from collections.abc import Mapping
 from importlib.resources import files
+from pathlib import Path
 
 
 def program_text(*paths: str, constants: Mapping[str, int | str]) -> str:
@@ -10,6 +13,14 @@ def program_text(*paths: str, constants: Mapping[str, int | str]) -> str:
     root = files("gatewright.kernels")
     bodies = [f'#line 1 "{path}"\n{root.joinpath(path).read_text("utf-8")}' for path in paths]
     return "\n".join(defines + bodies)
+
+
+@functools.cache
+def source_digest(folder: str) -> str:
+    """Changes with any kernel or tile rule in a folder below `kernels/`."""
+    found = (Path(__file__).parent / folder).rglob("*")
+    paths = sorted(path for path in found if path.suffix in (".cl", ".py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _literal(value: int | str) -> int | str:

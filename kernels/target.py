@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+# For a CPU that reports no cache, or one past belief.
+USUAL_CACHE_BYTES = 512 << 10
+SMALLEST_CACHE_BYTES, LARGEST_CACHE_BYTES = 64 << 10, 4 << 20
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,3 +25,21 @@ class Target:
     """32-bit lanes that inline x86 assembly may use: 16 with AVX-512, 8 with AVX2, or else 0."""
     has_vnni: bool = False
     """Whether that assembly may use `vpdpbusd`, at that width."""
+    cache_bytes: int = 0
+    """A CPU core's level-2 cache."""
+    tuned_tile: str = ""
+    """The tile that tuning chose for the layer at hand. One that does not exist is ignored."""
+
+    @property
+    def block_bytes(self) -> int:
+        """What a core can work on again and again while the next block arrives."""
+        cache = self.cache_bytes or USUAL_CACHE_BYTES
+        return min(max(cache, SMALLEST_CACHE_BYTES), LARGEST_CACHE_BYTES) // 4
+
+    @property
+    def family(self) -> str:
+        """Devices of one family can all use the same gradient tiles."""
+        if not self.is_gpu:
+            return f"cpu with {self.vector_floats} floats to a vector"
+        limits = f"{self.local_bytes} local bytes and {self.max_group_items} items"
+        return f"gpu of architecture {self.nvidia_architecture} with {limits}"

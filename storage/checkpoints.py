@@ -21,6 +21,8 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, Floats]
     history: Floats
     """Objective, gradient size and seconds, for each iteration so far."""
+    tilings: dict[str, str]
+    """The kernel's tiles on each family of devices."""
 
 
 def write_checkpoint(file: Location, checkpoint: Checkpoint) -> None:
@@ -28,6 +30,7 @@ def write_checkpoint(file: Location, checkpoint: Checkpoint) -> None:
         "format_version": FORMAT_VERSION,
         "identity": checkpoint.identity.model_dump(),
         "values": checkpoint.values,
+        "tilings": checkpoint.tilings,
     }
     arrays: dict[str, Any] = {f"state.{name}": array for name, array in checkpoint.arrays.items()}
     with file.writing() as stream:
@@ -43,7 +46,8 @@ def read_checkpoint(file: Location) -> Checkpoint:
                 names = [name for name in stored.files if name.startswith("state.")]
                 arrays = {name.removeprefix("state."): stored[name] for name in names}
                 identity = Identity.model_validate(header["identity"])
-                return Checkpoint(identity, header["values"], arrays, stored["history"])
+                tilings = header.get("tilings", {})
+                return Checkpoint(identity, header["values"], arrays, stored["history"], tilings)
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise DamagedDataError(f"{file} is corrupt. Start again with --overwrite.") from error
     raise InputError(

@@ -12,6 +12,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Whatever this machine has been tuned to stays out of the tests.
+os.environ["GATEWRIGHT_TUNING"] = str(Path(__file__).with_name("nothing-tuned"))
 
 
 def pytest_generate_tests(metafunc):

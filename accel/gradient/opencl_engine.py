@@ -32,10 +32,7 @@ class OpenCLEngine:
 
     @property
     def configuration(self) -> str:
-        plan = self._plan
-        tiles = " ".join(f"{name}={value}" for name, value in plan.tiles.items())
-        sources = " ".join((*plan.headers, plan.source))
-        return f"{sources} BLOCK_ROWS={plan.block_rows} {tiles}"
+        return f"{self._plan.tiling} on a {self._runtime.target.family}"
 
     def resident_bytes(self, rows: int) -> int:
         return packed_bytes(self._plan, rows)

@@ -1,5 +1,8 @@
 """Pick the engine for a device, and prove it on the job's own shape before it gets work."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import numpy as np
 
 from gatewright.accel.devices import Device
@@ -7,23 +10,45 @@ from gatewright.accel.fpga.opening import open_fpga_engine
 from gatewright.accel.gradient.engine import GradientEngine, ReferenceEngine
 from gatewright.accel.gradient.opencl_engine import OpenCLEngine
 from gatewright.accel.opencl import Runtime
-from gatewright.kernels.logistic.cpu_tiles import cpu_plan
-from gatewright.kernels.logistic.gpu_tiles import gpu_plan
+from gatewright.accel.tuning.store import GRADIENTS, read_winners
+from gatewright.kernels.logistic.choices import plan_choices, problem_shape
 from gatewright.kernels.logistic.known_answer import TOLERANCE, known_case, relative_error
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.storage.errors import DeviceError
 
 
+class Tiling(NamedTuple):
+    """The tiles that a device uses for a problem. They decide the last bits of its sums."""
+
+    family: str
+    name: str
+    is_default: bool
+
+
+def choose_tiling(problem: Problem, runtime: Runtime, agreed: Mapping[str, str]) -> Tiling:
+    """What the job has agreed for such devices, else what tuning stored, else the rule's."""
+    family, choices = runtime.target.family, plan_choices(problem, runtime.target)
+    stored = read_winners(runtime.device, GRADIENTS).get(problem_shape(problem))
+    default = next(iter(choices))
+    name = next(name for name in (agreed.get(family), stored, default) if name in choices)
+    return Tiling(family, name, name == default)
+
+
 def open_gradient_engine(
-    problem: Problem, device: Device, runtime: Runtime | None, cores: int
+    problem: Problem,
+    device: Device,
+    runtime: Runtime | None,
+    cores: int,
+    tiling: Tiling | None = None,
 ) -> GradientEngine:
     """An engine that has passed its known-answer test. `cores` is its share of a CPU."""
     if device.is_fpga:
         return open_fpga_engine(problem, device, cores)
     if runtime is None:
         return ReferenceEngine(problem)
-    tile_rule = gpu_plan if runtime.target.is_gpu else cpu_plan
-    engine = OpenCLEngine(runtime, tile_rule(problem, runtime.target), cores)
+    choices = plan_choices(problem, runtime.target)
+    plan = choices[tiling.name] if tiling else next(iter(choices.values()))
+    engine = OpenCLEngine(runtime, plan, cores)
     check_engine(engine, device)
     return engine
 

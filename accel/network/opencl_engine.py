@@ -1,6 +1,9 @@
 """Runs a network on an OpenCL device: weights go there once, and activations share one pool."""
 
-from collections.abc import Sequence
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,10 @@ from gatewright.accel.network.budget import INPUT_BUFFERS, plan_budget
 from gatewright.accel.network.interface import NetworkEngine
 from gatewright.accel.network.upload import Uploader
 from gatewright.accel.opencl import Runtime
+from gatewright.accel.tuning.store import NETWORKS, read_winners
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl import layout, moves
+from gatewright.kernels.network.opencl.choices import layer_shape
 from gatewright.kernels.network.opencl.launches import (
     FLOAT_BYTES,
     Launch,
@@ -55,7 +60,9 @@ class OpenCLEngine(NetworkEngine):
         memory_bytes: int,
         batch_size: int | None,
         keep_activations: bool,
+        tiles: Mapping[str, str] | None = None,
     ) -> None:
+        """`tiles`, by `layer_shape`, take the place of those that tuning has stored."""
         self._budget = plan_budget(network, runtime, memory_bytes, batch_size, keep_activations)
         super().__init__(network, self._budget.batch_size, keep_activations)
         self._runtime = runtime
@@ -64,12 +71,27 @@ class OpenCLEngine(NetworkEngine):
         input_bytes = self.batch_size * self._budget.sizes[network.input]
         self._inputs = [runtime.allocate(input_bytes) for _ in range(INPUT_BUFFERS)]
         self._uploader = Uploader(runtime)
-        self.steps = [
-            self._prepare(layer.output, launch)
-            for layer in network.layers
-            if layer.output not in self._budget.aliases
-            for launch in layer_launches(layer, network, runtime.target, self.batch_size)
-        ]
+        tiles = read_winners(runtime.device, NETWORKS) if tiles is None else tiles
+        self.steps: list[Step] = []
+        for layer in network.layers:
+            if layer.output not in self._budget.aliases:
+                tile = tiles.get(layer_shape(layer, network, self.batch_size), "")
+                target = replace(runtime.target, tuned_tile=tile)
+                launches = layer_launches(layer, network, target, self.batch_size)
+                self.steps += [self._prepare(layer.output, launch) for launch in launches]
+
+    def layer_seconds(self) -> dict[str, float]:
+        """Run the last whole batch again, waiting for each layer in turn."""
+        queue, seconds = self._runtime.queue, {}
+        entrance = next(iter(self._entrances.values()))[0]
+        with self._runtime.explaining("run the network"):
+            for layer, steps in itertools.groupby([entrance, *self.steps], lambda step: step.layer):
+                started = time.perf_counter()
+                for step in steps:
+                    step.enqueue(queue, self.batch_size)
+                queue.finish()
+                seconds[layer] = time.perf_counter() - started
+        return seconds
 
     def _run_batches(
         self,

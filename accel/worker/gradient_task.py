@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from gatewright.accel.gradient.opening import open_gradient_engine
+from gatewright.accel.gradient.opening import Tiling, choose_tiling, open_gradient_engine
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.accel.worker.datasets import open_shared_dataset
 from gatewright.kernels.logistic.exact_sums import Sums
@@ -22,6 +22,8 @@ class Offer(NamedTuple):
     """How many full shards fit its device; it streams any more."""
     gives_loss: bool
     configuration: str
+    tiling: Tiling | None
+    """None for a device that has no tiles to choose."""
 
 
 class Partial(NamedTuple):
@@ -39,25 +41,36 @@ class GradientTask:
         problem: Problem,
         preparation: Preparation,
         memory_limit: int | None,
+        tilings: Mapping[str, str],
     ) -> None:
         self._device = device
         self._dataset = open_shared_dataset(location, fingerprint)
         self._preparation = preparation
         self._memory_limit = memory_limit
-        self._engine = open_gradient_engine(problem, device.device, device.runtime, device.cores)
         self._row_counts = [shard.rows for shard in self._dataset.manifest.shards]
-        self._shard_bytes = self._engine.resident_bytes(self._row_counts[0])
+        self._open_engine(problem, tilings)
+
+    def _open_engine(self, problem: Problem, tilings: Mapping[str, str]) -> None:
+        device, runtime = self._device, self._device.runtime
         self._resident: dict[frozenset[int], list[Any]] = {}
         self._streamed: list[int] = []
-        budget = min(device.memory_bytes, memory_limit or math.inf)
+        self._tiling = tiling = choose_tiling(problem, runtime, tilings) if runtime else None
+        self._engine = open_gradient_engine(problem, device.device, runtime, device.cores, tiling)
+        self._shard_bytes = self._engine.resident_bytes(self._row_counts[0])
+        budget = min(device.memory_bytes, self._memory_limit or math.inf)
         if self._shard_bytes > budget:
             raise InputError(
                 f"One shard takes {self._shard_bytes:,} bytes on {device.device}, and the budget "
                 f"is {budget:,}. Raise --device-memory, or shard with fewer --shard-rows."
             )
 
-    def offer(self) -> Offer:
-        return Offer(self._capacity(), self._engine.gives_loss, self._engine.configuration)
+    def offer(self, tilings: Mapping[str, str]) -> Offer:
+        """`tilings` are those that the job has agreed on, for each family of devices."""
+        problem, runtime, own = self._engine.problem, self._device.runtime, self._tiling
+        if runtime and own and tilings.get(own.family, own.name) != own.name:
+            self._open_engine(problem, tilings)
+        engine = self._engine
+        return Offer(self._capacity(), engine.gives_loss, engine.configuration, self._tiling)
 
     def hold(self, shards: Sequence[int], to_sample: frozenset[int]) -> dict[int, Sample]:
         """Take on exactly these shards, keeping what is already loaded where possible."""

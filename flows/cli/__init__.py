@@ -22,6 +22,7 @@ COMMANDS = {
     "export": ("export", "Write a run's model as ONNX, or for InAccel."),
     "inspect": ("inspect", "Describe a dataset, a run or a model."),
     "verify": ("verify", "Check every kernel of a device against its reference."),
+    "tune": ("tune", "Find and store the fastest kernel tiles for a device and shape."),
     "fpga": ("fpga", "Generate, test, build and inspect FPGA designs."),
     "serve": ("serve", "Offer the commands as forms in Prefect's UI."),
     "scheduler": ("cluster", "Run the Dask scheduler of a cluster."),

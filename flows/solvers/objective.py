@@ -13,7 +13,13 @@ import numpy.typing as npt
 from gatewright.flows.training.settings import TrainSettings
 from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.preparation import Preparation
-from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Floats, Problem, Rows
+from gatewright.kernels.logistic.problem import (
+    MAX_COEFFICIENTS,
+    Floats,
+    Problem,
+    Rows,
+    outputs_and_link,
+)
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.manifest import Manifest
 
@@ -169,8 +175,7 @@ def _median_and_deviation(manifest: Manifest) -> tuple[Floats, Floats]:
 
 
 def _problem(manifest: Manifest, settings: TrainSettings, largest_factor: float) -> Problem:
-    classes = len(manifest.schema.classes)
-    outputs = 1 if classes == 2 and settings.loss == "softmax" else classes
+    outputs, link = outputs_and_link(len(manifest.schema.classes), settings.loss)
     if manifest.features * outputs > MAX_COEFFICIENTS:
         raise InputError(
             f"{manifest.features:,} features x {outputs:,} classes is past the limit of "
@@ -180,7 +185,7 @@ def _problem(manifest: Manifest, settings: TrainSettings, largest_factor: float)
     return Problem(
         features=manifest.features,
         outputs=outputs,
-        link="softmax" if settings.loss == "softmax" and outputs > 1 else "sigmoid",
+        link=link,
         row_type="uint8" if is_bytes else "float32",
         gradient_bound=manifest.rows * largest_factor * (255 if is_bytes else 1),
         weighted=manifest.weighted or settings.class_weight is not None,

@@ -51,6 +51,7 @@ class Progress:
     ) -> None:
         self.state = None if earlier is None else State.from_stored(earlier.values, earlier.arrays)
         self._history: list[list[float]] = [] if earlier is None else earlier.history.tolist()
+        self.tilings = {} if earlier is None else dict(earlier.tilings)
         self._stored = stored
         self._started = time.monotonic() - (self._history[-1][2] if self._history else 0)
         self._next_save = time.monotonic()
@@ -71,7 +72,10 @@ class Progress:
     def save(self) -> None:
         if self._stored is not None and self.state is not None:
             file, identity = self._stored
-            write_checkpoint(file, Checkpoint(identity, *self.state.to_stored(), self.history()))
+            values, arrays = self.state.to_stored()
+            write_checkpoint(
+                file, Checkpoint(identity, values, arrays, self.history(), self.tilings)
+            )
 
 
 def fit(
@@ -81,9 +85,10 @@ def fit(
     dataset, objective, settings = plan.dataset, plan.objective, plan.settings
     progress = progress or Progress()
     task = (str(dataset.location), dataset.fingerprint, objective.problem, objective.preparation())
+    limits = (cluster.request.memory_bytes, progress.tilings)
     monitor.progress(0, None, "loading shards")
-    with open_workers(cluster, monitor, GradientTask, *task, cluster.request.memory_bytes) as pool:
-        reducer = Reducer(pool, dataset, objective)
+    with open_workers(cluster, monitor, GradientTask, *task, *limits) as pool:
+        reducer = Reducer(pool, dataset, objective, progress.tilings, monitor)
         curvature = Curvature(objective, reducer.load())
         solver = _solver(settings, curvature)
         with one_blas_thread(), _saving_on_failure(progress), np.errstate(all="ignore"):

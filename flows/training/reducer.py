@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from gatewright.accel.worker.gradient_task import Offer, Partial
 from gatewright.flows.cluster.workers import Member, Workers
+from gatewright.flows.monitor import Monitor
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.training.placement import Pace, place, shard_counts
 from gatewright.kernels.logistic.exact_sums import decode, zero_sums
@@ -41,8 +42,18 @@ class _Worker:
 
 
 class Reducer:
-    def __init__(self, pool: Workers, dataset: Dataset, objective: Objective) -> None:
+    def __init__(
+        self,
+        pool: Workers,
+        dataset: Dataset,
+        objective: Objective,
+        tilings: dict[str, str],
+        monitor: Monitor,
+    ) -> None:
+        """`tilings` gains the tiles of each family of devices as the first of them joins."""
         self._pool = pool
+        self._tilings = tilings
+        self._monitor = monitor
         self._objective = objective
         self._row_counts = [shard.rows for shard in dataset.manifest.shards]
         self._workers: dict[Member, _Worker] = {}
@@ -104,11 +115,28 @@ class Reducer:
             if members == self._placed_on and not self._review():
                 return
             self._placed_on = []
-            offers = self._pool.call_each("offer", dict.fromkeys(members, ()))
+            offers = self._offers(members)
             for member, offer in offers.items():
                 self._workers.setdefault(member, _Worker(offer)).offer = offer
             if len(offers) == len(members) and self._place(members):
                 self._placed_on = members
+
+    def _offers(self, members: list[Member]) -> dict[Member, Offer]:
+        """Like devices must use the same tiles, or the sums would depend on who holds a shard."""
+        told = dict(self._tilings)
+        offers: dict[Member, Offer] = self._pool.call_each("offer", dict.fromkeys(members, (told,)))
+        tilings = {member: offer.tiling for member, offer in offers.items() if offer.tiling}
+        for tiling in sorted(tilings.values(), key=lambda tiling: (tiling.is_default, tiling.name)):
+            self._tilings.setdefault(tiling.family, tiling.name)
+        for member, (family, name, _) in tilings.items():
+            if name != self._tilings[family]:
+                if family not in told:
+                    return self._offers(members)
+                self._monitor.warn(
+                    f"{member.device.description} cannot use this run's tiles ({told[family]}), "
+                    "so the model's last bits may differ from an undisturbed run's."
+                )
+        return offers
 
     def _place(self, members: list[Member]) -> bool:
         for member, worker in self._workers.items():

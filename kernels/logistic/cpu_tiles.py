@@ -1,42 +1,77 @@
 """Tile sizes for `gradient_cpu.cl`."""
 
+import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from gatewright.kernels.logistic.plan import KernelPlan, round_up
+from gatewright.kernels.logistic.plan import KernelPlan, round_up, tiling_name
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.target import Target
 
 LANES = 16
 CACHE_LINE = 64
 BLOCK_ROWS = 512
-MAX_TILE_ROWS = 64
-# This tile and the next should fit the smallest level-2 cache in common use.
-TILE_BYTES = 256 << 10
+TILE_ROWS = (16, 32, 64, 128)
+USUAL_MOST_TILE_ROWS = 64
+# (classes, rows) whose sums stay in registers, the usual one first. AVX-512 has 32 registers; a
+# narrower machine has 16, and needs two for a vector.
+WIDE_REGISTER_TILES = ((6, 4), (3, 8), (13, 2), (4, 4))
+NARROW_REGISTER_TILES = ((3, 2), (6, 1), (1, 4))
+
+
+class CpuTiles(NamedTuple):
+    tile_rows: int
+    classes: int
+    rows: int
+    strip: int
 
 
 def cpu_plan(problem: Problem, target: Target) -> KernelPlan:
+    """The rule's answer: the tallest tile that stays in cache, and most of the registers."""
+    fitting = min(target.block_bytes // _row_bytes(problem), USUAL_MOST_TILE_ROWS)
+    tile_rows = max(rows for rows in TILE_ROWS if rows <= max(fitting, LANES))
+    return _plan(problem, target, _tiles(problem, tile_rows, *_register_tiles(target)[0]))
+
+
+def cpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
+    """The rule's plan, and then the others. They are the same set for any size of cache."""
+    yield cpu_plan(problem, target)
+    for registers, tile_rows in itertools.product(_register_tiles(target), TILE_ROWS):
+        yield _plan(problem, target, _tiles(problem, tile_rows, *registers))
+
+
+def _register_tiles(target: Target) -> tuple[tuple[int, int], ...]:
+    return WIDE_REGISTER_TILES if target.vector_floats >= LANES else NARROW_REGISTER_TILES
+
+
+def _tiles(problem: Problem, tile_rows: int, most_classes: int, rows: int) -> CpuTiles:
+    classes = math.ceil(problem.outputs / math.ceil(problem.outputs / most_classes))
+    # With few outputs, wider strips keep enough independent sums in flight.
+    return CpuTiles(tile_rows, classes, rows, rows * (2 if 2 * classes <= most_classes else 1))
+
+
+def _row_bytes(problem: Problem) -> int:
+    return round_up(problem.features, LANES) * np.dtype(problem.row_type).itemsize
+
+
+def _plan(problem: Problem, target: Target, tiles: CpuTiles) -> KernelPlan:
+    tile_rows, class_group, row_group, strip = tiles
     padded_features = round_up(problem.features, LANES)
     vectors = padded_features // LANES
-    row_bytes = padded_features * np.dtype(problem.row_type).itemsize
-    tile_rows = min(max(TILE_BYTES // row_bytes // LANES, 1) * LANES, MAX_TILE_ROWS)
-
-    # 24 of AVX-512's 32 registers accumulate; a narrower machine needs 12 of its 16 for 6 vectors.
-    most_classes, row_group = (6, 4) if target.vector_floats >= LANES else (3, 2)
-    groups = math.ceil(problem.outputs / most_classes)
-    class_group = math.ceil(problem.outputs / groups)
+    groups = math.ceil(problem.outputs / class_group)
     narrow_groups = groups * class_group - problem.outputs
-    # With few outputs, wider strips keep enough independent sums in flight.
-    strip = row_group * (2 if 2 * class_group <= most_classes else 1)
 
     inner_steps = groups * (vectors / row_group + math.ceil(vectors / strip))
-    lines_per_step = row_bytes / CACHE_LINE / inner_steps
+    lines_per_step = _row_bytes(problem) / CACHE_LINE / inner_steps
     prefetch_period = 2 ** max(0, math.floor(-math.log2(lines_per_step)))
     prefetch_bytes = CACHE_LINE * math.ceil(lines_per_step) if target.clang_builtins else 0
 
     return KernelPlan(
         problem=problem,
+        tiling=tiling_name("cached", tiles),
         source="logistic/gradient_cpu.cl",
         tiles={
             "TILE_ROWS": tile_rows,

@@ -1,11 +1,19 @@
 """Which GPU gradient kernel suits a problem, and its tile sizes."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gatewright.kernels.logistic.cpu_tiles import cpu_plan
-from gatewright.kernels.logistic.plan import FusedPlan, KernelPlan, TwoPassPlan, round_up
+from gatewright.kernels.logistic.plan import (
+    FusedPlan,
+    GpuPlan,
+    KernelPlan,
+    TwoPassPlan,
+    round_up,
+    tiling_name,
+)
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.target import Target
 
@@ -56,10 +64,57 @@ class TwoPassTiles(NamedTuple):
 def gpu_plan(problem: Problem, target: Target) -> KernelPlan:
     """The first plan that the device has room for, from fastest to smallest."""
     for plan in _plans(problem, target):
-        if plan.local_bytes <= _local_bytes(target) and plan.group_items <= _group_items(target):
+        if _has_room(plan, target):
             return plan
     # It needs no local memory, and work-groups of one.
     return cpu_plan(problem, target)
+
+
+def gpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
+    """The rule's plan, and then the others that the device has room for."""
+    usual = gpu_plan(problem, target)
+    yield usual
+    tensor_cores = _has_tensor_cores(target)
+    usual_warps = usual.tiles.get("WARPS", MOST_WARPS)
+    plans: list[GpuPlan] = []
+    for warps, tile_rows, (stages, parts) in itertools.product(
+        (max(1, usual_warps // 2), usual_warps, 2 * usual_warps),
+        (32, 16),
+        ((2, 1), (3, 1), (3, 2)) if tensor_cores else ((1, 1),),
+    ):
+        fused = FusedTiles(warps, tile_rows, stages, parts)
+        if _has_registers(problem, target, fused):
+            plans.append(fused_plan(problem, target, fused))
+    most_outputs = _registers(target).output_steps * STEP_OUTPUTS
+    plans.append(
+        two_pass_plan(problem, target, TwoPassTiles(4, 2, most_outputs, 32, 1 + tensor_cores))
+    )
+    if isinstance(usual, TwoPassPlan):
+        for warps, (steps, outputs), (depth, stages) in itertools.product(
+            (4, 8),
+            ((2, most_outputs), (4, most_outputs // 2), (4, most_outputs)),
+            ((32, 3), (16, 4)) if tensor_cores else ((32, 1), (16, 1)),
+        ):
+            tiles = TwoPassTiles(warps, steps, outputs, depth, stages)
+            plans.append(two_pass_plan(problem, target, tiles))
+    yield from (plan for plan in plans if _has_room(plan, target))
+
+
+def _has_room(plan: GpuPlan, target: Target) -> bool:
+    return plan.local_bytes <= _local_bytes(target) and plan.group_items <= _group_items(target)
+
+
+def _has_registers(problem: Problem, target: Target, tiles: FusedTiles) -> bool:
+    registers = _registers(target)
+    feature_steps = math.ceil(problem.features / STEP)
+    output_steps = math.ceil(problem.outputs / STEP_OUTPUTS)
+    # More warps than usual share a multiprocessor's registers.
+    gradient_steps = registers.gradient_steps * MOST_WARPS // max(tiles.warps, MOST_WARPS)
+    return (
+        math.ceil(feature_steps / tiles.warps) * output_steps <= gradient_steps
+        and tiles.tile_rows // STEP * output_steps <= registers.output_steps
+        and (tiles.parts == 1 or feature_steps >= tiles.parts * tiles.warps)
+    )
 
 
 def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan]:
@@ -76,7 +131,6 @@ def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan
 
 def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
     """The tiles that a work-item has the registers for, best first."""
-    registers = _registers(target)
     feature_steps = math.ceil(problem.features / STEP)
     output_steps = math.ceil(problem.outputs / STEP_OUTPUTS)
     most_warps = min(MOST_WARPS, _power_of_two_below(_group_items(target) // WARP_ITEMS))
@@ -91,14 +145,9 @@ def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
         candidates.append(half)
     for tile_rows in (32, 16):
         candidates.append(FusedTiles(warps, tile_rows, stages))
-        if stages > 1 and feature_steps >= 2 * warps:
+        if stages > 1:
             candidates.append(FusedTiles(warps, tile_rows, stages=3, parts=2))
-
-    for tiles in candidates:
-        gradient_steps = math.ceil(feature_steps / tiles.warps) * output_steps
-        residual_steps = tiles.tile_rows // STEP * output_steps
-        if gradient_steps <= registers.gradient_steps and residual_steps <= registers.output_steps:
-            yield tiles
+    return (tiles for tiles in candidates if _has_registers(problem, target, tiles))
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
@@ -118,11 +167,12 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     # Where few groups fit at once, little hides a group's start, so each stays for many blocks.
     fitting = _local_bytes(target) // local_bytes
     stays = _has_tensor_cores(target) and fitting <= 2
-    resident = target.compute_units * min(fitting, MOST_WARPS // warps)
+    resident = target.compute_units * min(fitting, max(1, MOST_WARPS // warps))
     in_bulk = target.nvidia_architecture == HOPPER and stays and value_stride >= BULK_LINE_CHUNKS
     arrival = f"logistic/gradient_gpu_arrival_{'bulk' if in_bulk else 'batches'}.cl"
     return FusedPlan(
         problem=problem,
+        tiling=tiling_name("fused", tiles),
         headers=(*_headers(problem, target), arrival),
         source="logistic/gradient_gpu_fused.cl",
         tiles={
@@ -170,6 +220,7 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
     span_rows = max(SPAN_BYTES // row_bytes // tile_rows, 1) * tile_rows
     return TwoPassPlan(
         problem=problem,
+        tiling=tiling_name("two-pass", tiles),
         headers=_headers(problem, target),
         source="logistic/gradient_gpu_two_pass.cl",
         tiles={

@@ -26,8 +26,11 @@ def known_case(problem: Problem) -> tuple[Rows, Floats]:
 
 
 def relative_error(sums: Sums, problem: Problem, rows: Rows, parameters: Floats) -> float:
+    return error_from(sums, problem, *reference.loss_and_gradient(rows, parameters, problem.link))
+
+
+def error_from(sums: Sums, problem: Problem, true_loss: float, true_gradient: Floats) -> float:
     """The larger of the loss's relative error and the gradient's relative L2 error."""
     loss, gradient = decode(sums, problem)
-    true_loss, true_gradient = reference.loss_and_gradient(rows, parameters, problem.link)
     gradient_error = np.linalg.norm(gradient - true_gradient) / np.linalg.norm(true_gradient)
     return float(np.maximum(gradient_error, abs(loss - true_loss) / true_loss))

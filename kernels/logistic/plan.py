@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gatewright.kernels.logistic.exact_sums import LOSS_WORDS
 from gatewright.kernels.logistic.problem import Problem
@@ -12,11 +13,17 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def tiling_name(kernel: str, tiles: NamedTuple) -> str:
+    return " ".join([kernel, *(f"{name}={value}" for name, value in tiles._asdict().items())])
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelPlan:
     """A tile rule's answer. With the problem, it fixes every rounding of the result."""
 
     problem: Problem
+    tiling: str
+    """Names the plan among those of its problem, in checkpoints and in tuning's store."""
     source: str
     headers: tuple[str, ...] = ()
     """Source files that go before `source`."""

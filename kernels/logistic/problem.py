@@ -24,6 +24,13 @@ MAX_COEFFICIENTS = 1 << 25
 """The limit on features x outputs: 1,000 classes by 33,000 features, say."""
 
 
+def outputs_and_link(classes: int, loss: str) -> tuple[int, Link]:
+    """A softmax of two classes is the usual binary model, with one row of coefficients."""
+    if loss == "softmax":
+        return (1, "sigmoid") if classes == 2 else (classes, "softmax")
+    return classes, "sigmoid"
+
+
 class Rows(NamedTuple):
     values: npt.NDArray[Any]
     """(rows, features); float32 or uint8 for a device."""

@@ -279,6 +279,10 @@ class ByteConvolution(_Step):
     groups: int = 1
 
 
+def is_depthwise(layer: Convolution | ByteConvolution) -> bool:
+    return layer.groups > 1 and layer.weights.shape[:2] == (layer.groups, 1)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ByteElementwise(_Step):
     """narrowing(a * multipliers[0] + b * multipliers[1] + a * b * multipliers[2]).

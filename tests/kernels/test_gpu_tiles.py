@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gatewright.kernels.logistic.choices import plan_choices
 from gatewright.kernels.logistic.gpu_tiles import SPAN_BYTES, gpu_plan
 from gatewright.kernels.logistic.plan import FusedPlan, GpuPlan, TwoPassPlan
 from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS, Problem
@@ -30,8 +31,14 @@ targets = st.builds(
 
 @settings(max_examples=300)
 @given(problems(), targets)
-def test_every_device_gets_a_plan_that_it_has_room_for(problem, target):
-    plan = gpu_plan(problem, target)
+def test_every_device_gets_plans_that_it_has_room_for(problem, target):
+    plans = list(plan_choices(problem, target).values())
+    assert plans[0] == gpu_plan(problem, target)
+    for plan in plans:
+        assert_is_sound(plan, problem, target)
+
+
+def assert_is_sound(plan, problem, target):
     assert plan.block_rows > 0
     assert plan.block_rows % plan.row_multiple == 0
     assert plan.padded_features >= problem.features

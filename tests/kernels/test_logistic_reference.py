@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss
 
 from gatewright.kernels.logistic import reference
-from gatewright.kernels.logistic.cpu_tiles import cpu_plan
+from gatewright.kernels.logistic.choices import plan_choices
 from gatewright.kernels.logistic.exact_sums import add_block, decode, zero_sums
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.target import Target
@@ -50,13 +50,19 @@ def test_losses_of_any_size_add_up(losses):
     outputs=st.integers(1, 5000),
     row_type=st.sampled_from(["float32", "uint8"]),
     vector_floats=st.sampled_from([0, 1, 4, 8, 16, 10**9]),
+    cache_bytes=st.sampled_from([0, 1, 4096, 1 << 20, 1 << 60]),
 )
 def test_cpu_tiles_cover_every_output_and_are_never_zero(
-    features, outputs, row_type, vector_floats
+    features, outputs, row_type, vector_floats, cache_bytes
 ):
     problem = Problem(features, outputs, "sigmoid", row_type, 1)
-    tiles = cpu_plan(problem, Target(vector_floats=vector_floats, clang_builtins=True)).tiles
-    assert min(tiles.values()) > 0
-    assert tiles["WIDE_OUTPUTS"] % tiles["CLASS_GROUP"] == 0
-    rest = outputs - tiles["WIDE_OUTPUTS"]
-    assert rest == 0 or (rest > 0 and rest % (tiles["CLASS_GROUP"] - 1) == 0)
+    target = Target(vector_floats=vector_floats, clang_builtins=True, cache_bytes=cache_bytes)
+    plans = plan_choices(problem, target)
+    # Machines of one family must be able to agree on tiles.
+    assert plans.keys() == plan_choices(problem, Target(vector_floats=vector_floats)).keys()
+    for plan in plans.values():
+        tiles = plan.tiles
+        assert min(tiles.values()) > 0
+        assert tiles["TILE_ROWS"] % 16 == tiles["WIDE_OUTPUTS"] % tiles["CLASS_GROUP"] == 0
+        rest = outputs - tiles["WIDE_OUTPUTS"]
+        assert rest == 0 or (rest > 0 and rest % (tiles["CLASS_GROUP"] - 1) == 0)

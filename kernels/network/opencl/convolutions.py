@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gatewright.kernels.network.graph import Convolution, Shape, Window
+from gatewright.kernels.network.graph import Convolution, Shape, Window, is_depthwise
 from gatewright.kernels.network.opencl.launches import (
     ALIGNMENT,
     FLOAT_BYTES,
@@ -43,7 +43,7 @@ NARROWEST_GROUP = {"cpu": 16, "gpu": 32}
 def convolution_launches(
     layer: Convolution, input_shape: Shape, target: Target, batch_size: int
 ) -> Iterator[Launch]:
-    if _is_depthwise(layer):
+    if is_depthwise(layer):
         yield _depthwise(layer, input_shape, target)
     elif uses_winograd(layer, target):
         yield from _winograd(layer, input_shape, target, batch_size)
@@ -73,7 +73,7 @@ def convolution_weight_bytes(layer: Convolution, target: Target) -> int:
     """What the device holds for the layer, but for padding."""
     if uses_winograd(layer, target):
         return layer.weights.nbytes * WINOGRAD_POINTS // 9
-    return layer.weights.nbytes * (1 if _is_depthwise(layer) else _groups_to_merge(layer, target))
+    return layer.weights.nbytes * (1 if is_depthwise(layer) else _groups_to_merge(layer, target))
 
 
 def _direct_product(layer: Convolution, input_shape: Shape, target: Target) -> Product:
@@ -93,10 +93,6 @@ def _direct_product(layer: Convolution, input_shape: Shape, target: Target) -> P
 def _groups_to_merge(layer: Convolution, target: Target) -> int:
     most = NARROWEST_GROUP["gpu" if target.is_gpu else "cpu"] // (layer.shape[0] // layer.groups)
     return max(count for count in range(1, max(1, most) + 1) if layer.groups % count == 0)
-
-
-def _is_depthwise(layer: Convolution) -> bool:
-    return layer.groups > 1 and layer.weights.shape[:2] == (layer.groups, 1)
 
 
 def _depthwise(layer: Convolution, input_shape: Shape, target: Target) -> Launch:

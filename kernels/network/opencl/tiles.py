@@ -3,12 +3,14 @@
 Tiles change only the speed. Every sum is taken in the same order under all of them.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from gatewright.kernels.target import Target
 
-# What a CPU core keeps of a product's left matrix: a quarter to a half of a usual second cache.
-CPU_BLOCK_BYTES = 256 << 10
+Tile = TypeVar("Tile")
+
 CPU_TASKS_PER_CORE = 8
 BATCH_BYTES_PER_UNIT = 16 << 20
 SMALLEST_EFFICIENT_BATCH = 8
@@ -44,30 +46,54 @@ def places_per_item(target: Target) -> int:
     return 1 if target.is_gpu else 2048
 
 
+def tuned(target: Target, choices: Iterable[Tile]) -> Tile | None:
+    return next((tile for tile in choices if str(tile) == target.tuned_tile), None)
+
+
 @dataclass(frozen=True)
 class CpuTile:
     """The sums that product_cpu.cl holds in registers."""
 
     pixels: int
     vectors: int
-    speed: float
-    """Relative to the best tile, on a product that fills it."""
+    speed: float = 0.0
+    """Relative to the best tile, on a product that fills it. 0 leaves the tile to tuning."""
+
+    def __str__(self) -> str:
+        return f"{self.pixels} pixels x {self.vectors} vectors"
 
 
-CPU_TILES_32_REGISTERS = (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.85), CpuTile(8, 1, 0.5))
-CPU_TILES_16_REGISTERS = (CpuTile(6, 2, 1.0), CpuTile(8, 1, 0.6))
+CPU_TILES_32_REGISTERS = (
+    CpuTile(6, 4, 1.0),
+    CpuTile(8, 2, 0.85),
+    CpuTile(8, 1, 0.5),
+    CpuTile(8, 3),
+    CpuTile(12, 2),
+    CpuTile(4, 4),
+)
+CPU_TILES_16_REGISTERS = (CpuTile(6, 2, 1.0), CpuTile(8, 1, 0.6), CpuTile(4, 3), CpuTile(4, 2))
+
+
+def cpu_tiles(target: Target) -> tuple[CpuTile, ...]:
+    return CPU_TILES_32_REGISTERS if lanes(target) == 16 else CPU_TILES_16_REGISTERS
 
 
 def cpu_tile(target: Target, outputs: int) -> CpuTile:
-    """The fastest tile for `outputs` channels, counting the padding of the last panel."""
-    width = lanes(target)
-    tiles = CPU_TILES_32_REGISTERS if width == 16 else CPU_TILES_16_REGISTERS
-    return min(tiles, key=lambda tile: round_up(outputs, tile.vectors * width) / tile.speed)
+    return fastest_cpu_tile(target, cpu_tiles(target), outputs, lanes(target))
+
+
+def fastest_cpu_tile(
+    target: Target, choices: tuple[CpuTile, ...], outputs: int, width: int
+) -> CpuTile:
+    """For `outputs` channels, counting the padding of the last panel."""
+    return tuned(target, choices) or max(
+        choices, key=lambda tile: tile.speed / round_up(outputs, tile.vectors * width)
+    )
 
 
 def cpu_blocks(target: Target, tile: CpuTile, pixels: int, pixel_bytes: int, panels: int) -> int:
     """Into how many blocks to cut the pixels: each fits the cache, and no core is left idle."""
-    for_cache = ceil_div(pixels * pixel_bytes, CPU_BLOCK_BYTES)
+    for_cache = ceil_div(pixels * pixel_bytes, target.block_bytes)
     for_cores = ceil_div(CPU_TASKS_PER_CORE * max(1, target.compute_units), panels)
     # Each block reads all the weights again, which takes a few tiles to repay.
     most = ceil_div(pixels, 8 * tile.pixels)
@@ -83,8 +109,12 @@ class GpuTile:
     item_pixels: int
     item_channels: int
     stage: int
-    speed: float
-    """Relative to the best tile, on a product that fills the device."""
+    speed: float = 0.0
+    """Relative to the best tile, on a product that fills the device. 0 leaves it to tuning."""
+
+    def __str__(self) -> str:
+        own = f"{self.item_pixels} x {self.item_channels} each"
+        return f"{self.pixels} pixels x {self.channels} channels x {self.stage} terms, {own}"
 
     @property
     def items(self) -> int:
@@ -98,25 +128,51 @@ class GpuTile:
 GPU_TILES = (
     GpuTile(128, 64, 8, 8, 16, 1.0),
     GpuTile(128, 32, 8, 4, 16, 0.75),
+    GpuTile(128, 128, 8, 8, 16),
+    GpuTile(64, 128, 8, 8, 16),
+    GpuTile(64, 64, 8, 4, 16),
     GpuTile(32, 32, 4, 4, 16, 0.5),
 )
 
 
-def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
-    """The tile with the least estimated time, counting padding and idle compute units."""
+class GroupTile(Protocol):
+    @property
+    def pixels(self) -> int: ...
+    @property
+    def channels(self) -> int: ...
+    @property
+    def speed(self) -> float: ...
+
+
+AnyGroupTile = TypeVar("AnyGroupTile", bound=GroupTile)
+
+
+def gpu_tiles(target: Target) -> tuple[GpuTile, ...]:
+    """Those that the device has room for, or else the smallest."""
     local_bytes = max(target.local_bytes, GPU_LEAST_LOCAL_BYTES)
     fitting = [
         tile
         for tile in GPU_TILES
         if tile.items <= _most_group_items(target) and tile.local_bytes <= local_bytes
     ]
+    return tuple(fitting) or GPU_TILES[-1:]
 
-    def time(tile: GpuTile) -> float:
+
+def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
+    return fastest_gpu_tile(target, gpu_tiles(target), pixels, outputs, groups)
+
+
+def fastest_gpu_tile(
+    target: Target, choices: tuple[AnyGroupTile, ...], pixels: int, outputs: int, groups: int
+) -> AnyGroupTile:
+    """By an estimate that counts padding and idle compute units."""
+
+    def rate(tile: GroupTile) -> float:
         work_groups = ceil_div(pixels, tile.pixels) * ceil_div(outputs, tile.channels) * groups
         turns = ceil_div(work_groups, max(1, target.compute_units))
-        return turns * tile.pixels * tile.channels / tile.speed
+        return tile.speed / (turns * tile.pixels * tile.channels)
 
-    return min(fitting or GPU_TILES[-1:], key=time)
+    return tuned(target, choices) or max(choices, key=rate)
 
 
 def _most_group_items(target: Target) -> int:

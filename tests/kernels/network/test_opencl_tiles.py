@@ -13,6 +13,8 @@ targets = st.builds(
     vector_floats=reported,
     local_bytes=reported,
     max_group_items=reported,
+    cache_bytes=reported,
+    tuned_tile=st.sampled_from(["", "0 pixels x 0 vectors", "8 pixels x 3 vectors"]),
 )
 sizes = st.integers(1, 1 << 24)
 
@@ -20,6 +22,7 @@ sizes = st.integers(1, 1 << 24)
 @given(targets, sizes, sizes, sizes)
 def test_no_rule_gives_zero_whatever_a_device_reports(target, pixels, outputs, size_bytes):
     tile = tiles.cpu_tile(target, outputs)
+    assert tile in tiles.cpu_tiles(target)
     blocks = tiles.cpu_blocks(target, tile, pixels, size_bytes, outputs)
     assert 1 <= blocks <= tiles.ceil_div(pixels, tile.pixels)
     assert tiles.gpu_tile(target, pixels, outputs, 1) in tiles.GPU_TILES

@@ -13,6 +13,7 @@ from gatewright.kernels.network.graph import (
     Requantization,
     Shape,
     Window,
+    is_depthwise,
 )
 from gatewright.kernels.network.opencl.integer import tiles, weights
 from gatewright.kernels.network.opencl.integer.programs import (
@@ -66,7 +67,7 @@ class _Product:
 def convolution_launches(
     layer: ByteConvolution, input_shape: Shape, target: Target, batch_size: int
 ) -> Iterator[Launch]:
-    if _is_depthwise(layer):
+    if is_depthwise(layer):
         yield _depthwise(layer, input_shape, target)
         return
     rows = weights.filter_rows(layer, _groups_to_merge(layer, target))
@@ -87,11 +88,7 @@ def convolution_scratch_bytes(layer: ByteConvolution, input_shape: Shape, target
 
 def convolution_weight_bytes(layer: ByteConvolution, target: Target) -> int:
     """What the device holds for the layer, but for padding."""
-    return layer.weights.size * (4 if _is_depthwise(layer) else _groups_to_merge(layer, target))
-
-
-def _is_depthwise(layer: ByteConvolution) -> bool:
-    return layer.groups > 1 and layer.weights.shape[:2] == (layer.groups, 1)
+    return layer.weights.size * (4 if is_depthwise(layer) else _groups_to_merge(layer, target))
 
 
 def _groups_to_merge(layer: ByteConvolution, target: Target) -> int:
@@ -104,7 +101,7 @@ def _unfolded_shape(layer: ByteConvolution, input_shape: Shape, target: Target) 
     """That of unfold.cl's output, where the layer needs it."""
     groups, unit = layer.groups // _groups_to_merge(layer, target), tiles.unit_bytes(target)
     inputs = input_shape[0] // groups
-    if inputs % unit == 0 or _is_depthwise(layer):
+    if inputs % unit == 0 or is_depthwise(layer):
         return None
     return groups * round_up(layer.window.size[1] * inputs, unit), input_shape[1], layer.shape[2]
 

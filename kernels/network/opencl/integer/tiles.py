@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from gatewright.kernels.network.opencl.tiles import CpuTile, ceil_div, round_up
+from gatewright.kernels.network.opencl.tiles import CpuTile, fastest_cpu_tile, fastest_gpu_tile
 from gatewright.kernels.target import Target
 
 PORTABLE_LANES = 8
 # By lanes, and whether there is VNNI. Without it, widened bytes take half of the registers.
 CPU_TILES = {
-    (16, True): (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.8)),
-    (16, False): (CpuTile(8, 2, 1.0),),
-    (8, True): (CpuTile(6, 2, 1.0),),
-    (8, False): (CpuTile(4, 2, 1.0),),
+    (16, True): (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.8), CpuTile(8, 3), CpuTile(12, 2)),
+    (16, False): (CpuTile(8, 2, 1.0), CpuTile(4, 4)),
+    (8, True): (CpuTile(6, 2, 1.0), CpuTile(4, 3)),
+    (8, False): (CpuTile(4, 2, 1.0), CpuTile(8, 1)),
 }
 WARP_ITEMS = 32
 WARP_CHANNELS = 64
@@ -29,12 +29,12 @@ def cpu_lanes(target: Target) -> int:
     return target.assembly_lanes or PORTABLE_LANES
 
 
+def cpu_tiles(target: Target) -> tuple[CpuTile, ...]:
+    return CPU_TILES[cpu_lanes(target), target.has_vnni]
+
+
 def cpu_tile(target: Target, outputs: int) -> CpuTile:
-    """The fastest tile for `outputs` channels, counting the padding of the last panel."""
-    return min(
-        CPU_TILES[cpu_lanes(target), target.has_vnni],
-        key=lambda tile: round_up(outputs, tile.vectors * cpu_lanes(target)) / tile.speed,
-    )
+    return fastest_cpu_tile(target, cpu_tiles(target), outputs, cpu_lanes(target))
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,12 @@ class GpuTile:
     warps_down: int
     warps_across: int
     stages: int
-    speed: float = 1.0
-    """Relative to the best tile, on a product that fills the device."""
+    speed: float = 0.0
+    """Relative to the best tile, on a product that fills the device. 0 leaves it to tuning."""
+
+    def __str__(self) -> str:
+        warps = f"{self.warps_down} x {self.warps_across} warps"
+        return f"{self.pixels} pixels x {self.channels} channels, {warps}, {self.stages} stages"
 
     @property
     def pixels(self) -> int:
@@ -62,22 +66,25 @@ class GpuTile:
 
 
 # 64 work-items and 16 KiB of local memory, which any GPU has.
-PORTABLE_GPU_TILE = GpuTile(32, 2, 1, 2)
-TENSOR_CORE_TILES = (GpuTile(64, 2, 2, 3, 1.0), GpuTile(32, 4, 1, 3, 0.85))
+PORTABLE_GPU_TILE = GpuTile(32, 2, 1, 2, 1.0)
+# Each within 48 KiB of local memory.
+TENSOR_CORE_TILES = (
+    GpuTile(64, 2, 2, 3, 1.0),
+    GpuTile(32, 4, 1, 3, 0.85),
+    GpuTile(32, 4, 2, 3),
+    GpuTile(32, 2, 2, 3),
+    GpuTile(64, 4, 1, 2),
+    GpuTile(16, 4, 1, 3),
+)
 
 
 def has_tensor_cores(target: Target) -> bool:
     return target.nvidia_architecture >= FIRST_WITH_TENSOR_CORES
 
 
+def gpu_tiles(target: Target) -> tuple[GpuTile, ...]:
+    return TENSOR_CORE_TILES if has_tensor_cores(target) else (PORTABLE_GPU_TILE,)
+
+
 def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
-    """The tile with the least estimated time, counting padding and idle compute units."""
-    if not has_tensor_cores(target):
-        return PORTABLE_GPU_TILE
-
-    def time(tile: GpuTile) -> float:
-        work_groups = ceil_div(pixels, tile.pixels) * ceil_div(outputs, tile.channels) * groups
-        turns = ceil_div(work_groups, max(1, target.compute_units))
-        return turns * tile.pixels * tile.channels / tile.speed
-
-    return min(TENSOR_CORE_TILES, key=time)
+    return fastest_gpu_tile(target, gpu_tiles(target), pixels, outputs, groups)

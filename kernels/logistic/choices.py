@@ -1,0 +1,22 @@
+"""Every way in which a device can compute a problem's gradient."""
+
+from gatewright.kernels.logistic.cpu_tiles import cpu_plans
+from gatewright.kernels.logistic.gpu_tiles import gpu_plans
+from gatewright.kernels.logistic.plan import KernelPlan
+from gatewright.kernels.logistic.problem import Problem
+from gatewright.kernels.target import Target
+
+
+def plan_choices(problem: Problem, target: Target) -> dict[str, KernelPlan]:
+    """By name, with the default first. Tiles that make the same kernel count once."""
+    distinct: dict[object, KernelPlan] = {}
+    for plan in (gpu_plans if target.is_gpu else cpu_plans)(problem, target):
+        distinct.setdefault((plan.source, *plan.tiles.values()), plan)
+    return {plan.tiling: plan for plan in distinct.values()}
+
+
+def problem_shape(problem: Problem) -> str:
+    """All that the choice depends on."""
+    return (
+        f"{problem.features} {problem.row_type} features, {problem.outputs} {problem.link} outputs"
+    )

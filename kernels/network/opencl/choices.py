@@ -1,0 +1,29 @@
+"""The tiles among which tuning chooses for a layer."""
+
+from gatewright.kernels.network.graph import (
+    ByteConvolution,
+    Convolution,
+    Layer,
+    Network,
+    is_depthwise,
+)
+from gatewright.kernels.network.opencl import tiles as float_tiles
+from gatewright.kernels.network.opencl.integer import tiles as byte_tiles
+from gatewright.kernels.target import Target
+
+
+def tile_choices(layer: Layer, target: Target) -> list[str]:
+    """Values for `Target.tuned_tile`. Only matrix products have any."""
+    if not isinstance(layer, Convolution | ByteConvolution) or is_depthwise(layer):
+        return []
+    rules = float_tiles if isinstance(layer, Convolution) else byte_tiles
+    return [str(tile) for tile in (rules.gpu_tiles if target.is_gpu else rules.cpu_tiles)(target)]
+
+
+def layer_shape(layer: Layer, network: Network, batch_size: int) -> str:
+    """All that the choice depends on. Layers of one shape share a tile, in any network."""
+    if not isinstance(layer, Convolution | ByteConvolution):
+        return ""
+    sizes = (network.shapes[layer.inputs[0]], layer.weights.shape, layer.shape)
+    source, weights, result = ("x".join(map(str, size)) for size in sizes)
+    return f"{batch_size} x {source} * {weights} {layer.weights.dtype} -> {result}"
