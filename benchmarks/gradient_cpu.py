@@ -29,9 +29,10 @@ from gatewright.kernels.logistic.exact_sums import decode
 from gatewright.kernels.logistic.known_answer import TOLERANCE
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 
-ROUNDS = 8
+ROUNDS = 20
 SHARDS = 16
 SGEMM_SIDE = 2048
+SHARE_OF_SGEMM = 0.8
 # The peers add up all rows in float32, so they are held to less than Gatewright is.
 PEER_TOLERANCE = 1e-3
 # OpenBLAS's threads spin for a while after a call, which would slow whatever runs next.
@@ -49,7 +50,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "letters": Case(124_800, 784, 26, target=2),
+    "letters": Case(124_800, 784, 26, target=3),
     "letters-bytes": Case(124_800, 784, 26, "uint8"),
     "digits": Case(124_800, 784, 10),
     "binary": Case(400_000, 256, 2),
@@ -156,9 +157,10 @@ def measure(name: str, case: Case, runtime: Runtime) -> bool:
         require_right("The C loop", plain(), expected, PEER_TOLERANCE)
         loop = seconds(plain)
     ceiling = 2 * SGEMM_SIDE**3 / best["SGEMM"] / 1e9
-    print(f"{'':<15} {rate / ceiling:.0%} of SGEMM's {ceiling:.0f} GFLOP/s; target {case.target}x")
+    print(f"{'':<15} {rate / ceiling:.0%} of SGEMM's {ceiling:.0f} GFLOP/s")
+    print(f"{'':<15} targets: {case.target}x NumPy, and {SHARE_OF_SGEMM:.0%} of SGEMM")
     print(f"{'':<15} {loop / ours:.0f}x the one-thread C loop ({loop * 1e3:.0f} ms)")
-    return peer / ours >= case.target
+    return peer / ours >= case.target and rate / ceiling >= SHARE_OF_SGEMM
 
 
 def main() -> None:

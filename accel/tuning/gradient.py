@@ -38,20 +38,23 @@ def tune_gradient(
     course = _Course(problem, runtime, rows)
     plans = plan_choices(course.problem, runtime.target)
     default = next(iter(plans))
-    trials: list[Trial] = []
-    for name, plan in plans.items():
-        progress(len(trials), len(plans))
+    # A device that is wrong by default is not made right by choosing other tiles.
+    usual = {default: course.enter(plans.pop(default))}
+    shares, faults = {}, {}
+    for done, (name, plan) in enumerate(plans.items()):
+        progress(done, len(plans))
         try:
-            trials.append(Trial(name, best_seconds({name: course.enter(plan)}, HEAT_ROUNDS)[name]))
+            # A machine's speed drifts, so each is measured against the default.
+            heat = best_seconds(usual | {name: course.enter(plan)}, HEAT_ROUNDS)
+            shares[name] = heat[name] / heat[default]
         except DeviceError as error:
-            # A device that is wrong by default is not made right by choosing other tiles.
-            if name == default:
-                raise
-            trials.append(Trial(name, fault=str(error)))
+            faults[name] = str(error)
 
-    timed = sorted((trial.seconds, trial.tiles) for trial in trials if trial.seconds is not None)
-    finalists = dict.fromkeys([default, *(name for _, name in timed[:FINALISTS])])
-    final = best_seconds({name: course.enter(plans[name]) for name in finalists}, FINAL_ROUNDS)
+    finalists = sorted(shares, key=shares.__getitem__)[:FINALISTS]
+    race = usual | {name: course.enter(plans[name]) for name in finalists}
+    final = best_seconds(race, FINAL_ROUNDS)
+    seconds = {name: share * final[default] for name, share in shares.items()} | final
+    trials = [Trial(name, seconds.get(name), faults.get(name)) for name in (default, *plans)]
     winner = min(final, key=lambda name: final[name] * (WORTHWHILE if name == default else 1))
     shape = problem_shape(problem)
     title = f"{course.rows:,} rows of {shape}"

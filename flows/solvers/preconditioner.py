@@ -9,14 +9,13 @@ import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from gatewright.flows.solvers.blas import pin_this_thread
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature, weighted_gram
+from gatewright.flows.solvers.inverse import Inverse
 from gatewright.kernels.logistic.problem import Floats
 
 Columns = npt.NDArray[np.intp]
@@ -30,6 +29,8 @@ RIDGE = {"float64": 1e-7, "float32": 1e-5}
 LEAST_CURVATURE = 1e-14
 # Rows flatter than this share of the mean are left out of a class's matrix.
 FLAT_ROW = 0.1
+# Classes share one matrix if their diagonals differ by less than this: the rms of the log ratios.
+ALIKE = 0.1
 
 
 class Preconditioner:
@@ -59,7 +60,7 @@ class Preconditioner:
             matrices = outputs if has_room else 1
             self.operations += matrices * len(rest) ** 2 * (sample_rows // 2 + len(rest))
             # Before the first step, every class has the same curvature but for a factor.
-            differ = has_room and parameters[:, :-1].any()
+            differ = has_room and parameters[:, :-1].any() and self._classes_differ(rest)
             solve = self._dense_by_class(rest) if differ else self._dense_shared(rest)
         self._parts.append((rest if len(coupled) else slice(None), solve))
 
@@ -89,7 +90,7 @@ class Preconditioner:
                 hessian = weighted_gram(self._curvature.values[:, columns].astype(float), weights)
                 floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
                 own = slope[output, columns]
-                square += float(own @ _Inverse(hessian, floor).times(own[None])[0])
+                square += float(own @ Inverse(hessian, floor).times(own[None])[0])
         return math.sqrt(square)
 
     def _coupled_columns(self) -> Columns:
@@ -101,6 +102,15 @@ class Preconditioner:
         wild = np.flatnonzero(self._objective.wild)
         wildest_first = wild[np.argsort(self._objective.spreads[wild], kind="stable")]
         return np.sort(wildest_first[: MAX_COUPLED_PARAMETERS // outputs])
+
+    def _classes_differ(self, columns: Columns) -> bool:
+        """Applying a matrix for each class costs more than a GPU's whole pass over the rows."""
+        if len(self._class_means) == 1:
+            return True
+        weights = (self._row_weights() / self._class_means).astype(np.float32)
+        diagonals = (weights.T @ np.square(self._curvature.values))[:, columns]
+        diagonals = diagonals + self._floor(columns, 1, RIDGE["float32"])
+        return bool(np.mean(np.log(diagonals / diagonals.mean(axis=0)) ** 2) > ALIKE**2)
 
     def _row_weights(self) -> Floats:
         return self.rows.variances + np.outer(self._curvature.unseen, self._class_means)
@@ -122,10 +132,10 @@ class Preconditioner:
             own = slice(output * size, (output + 1) * size)
             floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
             hessian[own, own] = weighted_gram(values, weights) + np.diag(floor)
-        inverse = _Inverse(hessian)
+        inverse = Inverse(hessian)
         return lambda gradient: inverse.times(gradient.reshape(1, -1)).reshape(gradient.shape)
 
-    def _dense(self, columns: Columns, variances: Floats) -> "_Inverse":
+    def _dense(self, columns: Columns, variances: Floats) -> Inverse:
         curvature = self._curvature
         mean = variances.sum() + LEAST_CURVATURE
         is_flat = (variances < FLAT_ROW * mean * curvature.weights) & (curvature.unseen > 0)
@@ -133,7 +143,7 @@ class Preconditioner:
         hessian += np.float32(mean) * curvature.unseen_gram
         if len(columns) < len(hessian):
             hessian = hessian[np.ix_(columns, columns)]
-        return _Inverse(hessian, self._floor(columns, mean, RIDGE["float32"]))
+        return Inverse(hessian, self._floor(columns, mean, RIDGE["float32"]))
 
     def _dense_by_class(self, columns: Columns) -> Solve:
         # Each matrix is one thread's work, so the bits do not depend on the thread count.
@@ -167,37 +177,3 @@ class Preconditioner:
             return np.column_stack([steps, intercepts])
 
         return solve
-
-
-class _Inverse:
-    """The inverse of a positive definite matrix plus a diagonal, kept as a triangular root.
-
-    Rounding cannot make a product of a root with its transpose indefinite, and two triangular
-    products read half of what a full inverse would.
-    """
-
-    def __init__(self, matrix: npt.NDArray[Any], diagonal: Floats | float = 0.0) -> None:
-        self._units: Floats = 1 / np.sqrt(matrix.diagonal().astype(float) + diagonal)
-        units = self._units.astype(matrix.dtype)
-        matrix *= units
-        matrix *= units[:, None]
-        factorise, invert = get_lapack_funcs(("potrf", "trtri"), [matrix])
-        ridge = 100 * float(np.finfo(matrix.dtype).eps)
-        failed = True
-        while failed and ridge < 1e3:
-            np.fill_diagonal(matrix, 1 + ridge)
-            root, failed = factorise(matrix.T, lower=True)
-            ridge *= 30
-        self._root = invert(root, lower=True, overwrite_c=True)[0]
-        self._times_vector, self._times_matrix = get_blas_funcs(("trmv", "trmm"), [matrix])
-
-    def times(self, rows: Floats) -> Floats:
-        """Apply the inverse to each row."""
-        scaled = (rows * self._units).astype(self._root.dtype)
-        if len(rows) == 1:
-            half = self._times_vector(self._root, scaled[0], lower=True)
-            result = self._times_vector(self._root, half, lower=True, trans=1)[None]
-        else:
-            half = self._times_matrix(1, self._root, scaled.T, lower=True)
-            result = self._times_matrix(1, self._root, half, lower=True, trans_a=1).T
-        return np.asarray(result * self._units)

@@ -33,6 +33,8 @@ from gatewright.storage.errors import InputError
 
 ANSWER_SECONDS = 20
 DELIVERY_SECONDS = 10
+# With Prefect's usual five, each call to a lost server would hold the command for a minute.
+RETRIES = 3
 # A server records what it has received a moment later.
 RECORDING_SECONDS = 1.0
 
@@ -74,7 +76,10 @@ def prefect_api(terminal: Monitor) -> Iterator[None]:
     if FlowRunContext.get() is not None:  # the user's own flow has settled all this
         yield
     elif configured_api() is not None:
-        with quiet_prefect():
+        with (
+            quiet_prefect(),
+            temporary_settings(set_defaults={PREFECT_CLIENT_MAX_RETRIES: RETRIES}),
+        ):
             if trouble := api_trouble():
                 raise InputError(f"{trouble}. Mend that, or pass --no-track to run without it.")
             yield
