@@ -45,7 +45,7 @@ class Runtime:
                 self._programs[program_text] = self._built(program_text)
         return cl.Kernel(self._programs[program_text], name)
 
-    def _built(self, program_text: str) -> cl.Program:
+    def _built(self, program_text: str) -> Any:
         # PoCL can fail a build while another process writes the same entry of its cache.
         for _ in range(POCL_RETRIES if self.device.runtime.startswith("PoCL") else 0):
             with suppress(cl.RuntimeError):

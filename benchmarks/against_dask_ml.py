@@ -2,10 +2,10 @@
 
     python benchmarks/against_dask_ml.py [--workers 8] [--peer lbfgs]...
 
-Shirts against the rest of Fashion-MNIST, with dask-ml's default objective: C = 1 on standardised
-features. The goal is 1e-4 above the optimum, and each solver gets about the fewest iterations that
-reach it. Gatewright's time includes sharding and loading; dask-ml's data is on the workers
-beforehand. Exits 1 if the target is missed.
+Shirts against the rest of Fashion-MNIST, at C = 1 on standardised features, which is dask-ml's
+default objective. Each side's estimator is timed in `fit`, with about the fewest iterations that
+come within 1e-4 of the optimum. Gatewright starts from an array in the driver, so its time includes
+sharding and loading; dask-ml's data is on the workers beforehand. Exits 1 if the target is missed.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from distributed import Client, wait
 from fashion import training_set
 from scipy.optimize import fmin_l_bfgs_b
 
-from gatewright.flows import train
+from gatewright import flows
 
 SHIRT = 6
 GAP = 1e-4
@@ -43,14 +43,12 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     X, labels = training_set()
+    X = ((X - X.mean(axis=0, dtype=float)) / X.std(axis=0, dtype=float)).astype(np.float32)
     y, exact = (labels == SHIRT).astype(int), X.astype(float)
-    deviations = exact.std(axis=0, ddof=1)
 
     def objective(coef: Any, intercept: Any) -> float:
         against = (1 - 2 * y) * (exact @ coef + intercept)
-        return float(
-            (np.logaddexp(0, against).sum() + np.sum((coef * deviations) ** 2) / 2) / len(y)
-        )
+        return float((np.logaddexp(0, against).sum() + coef @ coef / 2) / len(y))
 
     def time_to_goal(name: str, fit: Callable[[int], tuple[Any, Any]], limits: list[int]) -> float:
         for limit in limits:
@@ -64,9 +62,9 @@ def main() -> None:
         return np.inf
 
     def ours(limit: int, tol: float = 0) -> tuple[Any, Any]:
-        options = {"penalize": "standardized", "device": "cpu", "progress": False}
-        result = train(X, y, client=client, iterations=limit, tol=tol, **options)
-        return result.coef[0], result.intercept[0]
+        options = {"max_iter": limit, "tol": tol, "device": "cpu", "client": client}
+        estimator = flows.LogisticRegression(**options).fit(X, y)
+        return estimator.coef_[0], estimator.intercept_[0]
 
     def theirs(solver: str, limit: int) -> tuple[Any, Any]:
         estimator = LogisticRegression(solver=solver, max_iter=limit, tol=1e-12).fit(*spread)
@@ -97,7 +95,7 @@ def main() -> None:
     ) as client:
         goal = objective(*ours(1000, tol=1e-6)) + GAP
         print(f"{arguments.workers} workers, to {goal:.6f}; dask-ml {dask_ml.__version__}")
-        own_seconds = time_to_goal("Gatewright", ours, list(range(6, 40, 2)))
+        own_seconds = time_to_goal("Gatewright", ours, list(range(12, 60, 2)))
         rows = -(-len(y) // arguments.workers)
         spread = client.persist([da.from_array(X, (rows, -1)), da.from_array(y, rows)])
         wait(spread)

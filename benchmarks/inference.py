@@ -28,8 +28,8 @@ from gatewright.accel.opencl import Runtime
 from gatewright.storage.models.loading import load_model
 
 TOLERANCE = 1e-4
-TARGETS = {"cpu": 0.7, "gpu": 0.5}
-NETWORKS_WITH_TARGETS = ("resnet18", "resnet50")
+TARGET = 1
+NETWORKS_WITH_TARGETS = ("resnet18", "resnet50", "vgg16")
 PEER_BATCH_SIZES = {"cpu": (1, 16), "gpu": (128, 256)}
 IMAGES = {"cpu": 16, "gpu": 2048}
 SCALING = PixelScaling((1 / 58.4, 1 / 57.1, 1 / 57.4), (-2.12, -2.04, -1.8), (0, 1, 2))
@@ -124,8 +124,8 @@ def compare(architecture: str, runtime: Runtime, folder: Path, options: argparse
     best_seconds, best_size = min(zip(peer_seconds, sizes, strict=True))
     ratio = best_seconds / our_seconds
     has_target = architecture in NETWORKS_WITH_TARGETS and not options.batch_size
-    is_met = not has_target or ratio >= TARGETS[device.kind]
-    verdict = f" (target {TARGETS[device.kind]}x {'met' if is_met else 'MISSED'})"
+    is_met = not has_target or ratio >= TARGET
+    verdict = f" (target {TARGET}x {'met' if is_met else 'MISSED'})"
     print(
         f"{architecture}: {count / our_seconds:,.1f} images/s at batch {engine.batch_size}; "
         f"{peer.name} {count / best_seconds:,.1f} at batch {best_size}; "

@@ -25,7 +25,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from architectures import ARCHITECTURES, SIZE
-from inference import IMAGES, PEER_BATCH_SIZES, SCALING, OnnxRuntimePeer, TorchPeer, median_seconds
+from inference import (
+    IMAGES,
+    NETWORKS_WITH_TARGETS,
+    PEER_BATCH_SIZES,
+    SCALING,
+    TARGET,
+    OnnxRuntimePeer,
+    TorchPeer,
+    median_seconds,
+)
 
 from gatewright.accel.devices import matching_devices
 from gatewright.accel.network.engine import open_network
@@ -34,7 +43,6 @@ from gatewright.kernels.network.quantization.in_numpy import quantize_in_numpy
 from gatewright.kernels.network.reference import run_network
 from gatewright.storage.models.loading import load_model
 
-NETWORKS_WITH_TARGETS = ("resnet18", "resnet50", "vgg16")
 CALIBRATION_IMAGES = 2
 TORCH_BATCH_SIZE = 256
 # Rounding to 8 bits moves these networks' outputs by a few percent; a fault moves them entirely.
@@ -45,7 +53,6 @@ PER_CHANNEL_OPSET = 13
 
 class Peer(NamedTuple):
     name: str
-    target: float
     runs: dict[int, Callable[[], np.ndarray]]
     """By batch size."""
 
@@ -69,7 +76,7 @@ def onnx_runtime_peers(
     )
     peer = OnnxRuntimePeer(path, images, threads)
     runs = {size: functools.partial(peer.run, size) for size in PEER_BATCH_SIZES["cpu"]}
-    return [Peer(f"{peer.name} int8", 0.7, runs)]
+    return [Peer(f"{peer.name} int8", runs)]
 
 
 def torch_peers(architecture: str, model: onnx.ModelProto, images: np.ndarray) -> list[Peer]:
@@ -82,7 +89,7 @@ def torch_peers(architecture: str, model: onnx.ModelProto, images: np.ndarray) -
     half = copy.copy(single)
     half.module, half.images = copy.deepcopy(single.module).half(), single.images.half()
     return [
-        Peer(f"{peer.name} {kind}", 1.0, {TORCH_BATCH_SIZE: lambda p=peer: p.run(TORCH_BATCH_SIZE)})
+        Peer(f"{peer.name} {kind}", {TORCH_BATCH_SIZE: lambda p=peer: p.run(TORCH_BATCH_SIZE)})
         for peer, kind in ((single, "tf32"), (half, "fp16"))
     ]
 
@@ -132,8 +139,8 @@ def compare(
         rate, size = max((next(rates), size) for size in peer.runs)
         verdict = ""
         if architecture in NETWORKS_WITH_TARGETS:
-            is_met = our_rate >= peer.target * rate
-            verdict = f" (target {peer.target}x {'met' if is_met else 'MISSED'})"
+            is_met = our_rate >= TARGET * rate
+            verdict = f" (target {TARGET}x {'met' if is_met else 'MISSED'})"
             are_met &= is_met
         print(
             f"  {peer.name} {rate:,.1f} at batch {size}; {our_rate / rate:.2f}x{verdict}; "

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from letters import ROWS, letters, time_iterations
+from letters import ROWS, SOLVERS, letters, time_iterations
 from sklearn.datasets import load_breast_cancer
 
 from gatewright.flows.cluster.connection import open_cluster
@@ -46,11 +46,11 @@ def main() -> None:
         print(f"{arguments.rows:,} x 784, 26 classes; median of {ITERATIONS} iterations, in ms")
         for workers in arguments.workers:
             with open_cluster(Compute(device=arguments.device, workers=workers)) as cluster:
-                for solver in ("momentum", "bgd"):
+                for solver in SOLVERS:
                     timing = time_iterations(cluster, dataset, solver, ITERATIONS)
                     met.append(timing.overhead <= OVERHEAD_MILLISECONDS)
                     print(
-                        f"{workers} worker(s), {solver:<8} iteration {timing.iteration:5.1f}  "
+                        f"{workers} worker(s), {solver:<33} iteration {timing.iteration:5.1f}  "
                         f"kernel {timing.kernel:5.1f}  beyond it {timing.overhead:4.1f} "
                         f"(mean {timing.mean_overhead:.1f}; target {OVERHEAD_MILLISECONDS})"
                     )

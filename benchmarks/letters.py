@@ -1,5 +1,6 @@
 """Synthetic data in the shape of handwritten letters, and timing of whole iterations on it."""
 
+import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -12,15 +13,19 @@ from numpy.typing import NDArray
 
 from gatewright.flows.cluster.connection import Cluster
 from gatewright.flows.monitor import Monitor
+from gatewright.flows.solvers import preconditioner
 from gatewright.flows.training import reducer
 from gatewright.flows.training.fit import fit
 from gatewright.flows.training.plan import FitPlan
 from gatewright.flows.training.settings import TrainSettings
-from gatewright.storage.tables.dataset import Dataset
+from gatewright.storage.tables.dataset import Dataset, is_dataset
 from gatewright.storage.tables.writer import write_batches
 
 ROWS, FEATURES, CLASSES = 124_800, 784, 26
 BATCH_ROWS = 7800
+# These classes curve alike, so they share one preconditioning matrix. Real letters would not.
+UNLIKE = "momentum, a matrix for each class"
+SOLVERS = ("momentum", UNLIKE, "bgd")
 
 
 def batches(rows: int) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]:
@@ -33,7 +38,11 @@ def batches(rows: int) -> Iterator[tuple[NDArray[np.float32], NDArray[np.intp]]]
 
 
 def letters(folder: Path, rows: int = ROWS, shard_rows: int | None = None) -> Dataset:
-    return write_batches(batches(rows), folder / f"letters-{rows}", shard_rows=shard_rows)
+    """Kept for the next run if the variable LETTERS names a folder."""
+    place = Path(os.environ.get("LETTERS", folder)) / f"letters-{rows}"
+    if is_dataset(place):
+        return Dataset.open(place)
+    return write_batches(batches(rows), place, shard_rows=shard_rows)
 
 
 class Timing(NamedTuple):
@@ -62,8 +71,12 @@ def time_iterations(cluster: Cluster, dataset: Dataset, solver: str, iterations:
                 marks.append((time.perf_counter(), max(kernels)))
                 kernels.clear()
 
-    settings = TrainSettings(solver=solver, tol=0, iterations=iterations)
-    with mock.patch.object(reducer, "_record", spy):
+    settings = TrainSettings(solver=solver.partition(",")[0], tol=0, iterations=iterations)
+    alike = 0 if solver == UNLIKE else preconditioner.ALIKE
+    with (
+        mock.patch.object(reducer, "_record", spy),
+        mock.patch.object(preconditioner, "ALIKE", alike),
+    ):
         fit(cluster, FitPlan.of(dataset, settings), Stopwatch())
     ends, kernel = np.transpose(marks) * 1e3
     whole, kernel = np.diff(ends), kernel[1:]

@@ -82,15 +82,14 @@ def believe_in_cores(count: int) -> None:
 def speed_up(folder: Path) -> bool:
     dataset = letters(folder, 10 * ROWS)
     print(f"{10 * ROWS:,} x {FEATURES}, {CLASSES} classes, {dataset.shard_count} shards")
-    gains = {}
-    for name, milliseconds in (
-        ("independent processes", independent_milliseconds),
-        ("workers through Dask", through_dask_milliseconds),
-    ):
-        one, many = milliseconds(dataset, 1, 5), milliseconds(dataset, WORKERS, 30)
-        gains[name] = one / many
-        print(f"{name:<22} 1: {one:.0f} ms  {WORKERS}: {many:.0f} ms  speed-up {one / many:.2f}")
-    share = gains["workers through Dask"] / gains["independent processes"]
+    # Both speed-ups are over the bare kernel, so a slow lone worker cannot flatter Dask's.
+    one = independent_milliseconds(dataset, 1, 3)
+    apart = independent_milliseconds(dataset, WORKERS, 15)
+    together = through_dask_milliseconds(dataset, WORKERS, 15)
+    print(f"one process: {one:.0f} ms")
+    for name, many in (("independent processes", apart), ("workers through Dask", together)):
+        print(f"{WORKERS} {name}: {many:.0f} ms, a speed-up of {one / many:.2f}")
+    share = apart / together
     print(f"{share:.0%} of the independent speed-up (target {SHARE_OF_INDEPENDENT:.0%})")
     return share >= SHARE_OF_INDEPENDENT
 

@@ -14,6 +14,7 @@ import gc
 import pickle
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -148,8 +149,10 @@ class Service:
 def _release(job: _Job) -> None:
     if hasattr(job.task, "close"):
         job.task.close()
-    job.task = None
-    gc.collect()
+    task, job.task = job.task and weakref.ref(job.task), None
+    # A collection takes a tenth of a second, which the next job would wait for.
+    if task is None or task() is not None:
+        gc.collect()
 
 
 def service_of(worker: Worker, pinned: tuple[DeviceRequest, Seat] | None = None) -> Service:

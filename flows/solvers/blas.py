@@ -1,11 +1,28 @@
-"""Keep BLAS on one thread while a solver runs: with more, it rounds differently."""
+"""BLAS whose bits do not depend on the machine's cores.
 
+With more than one thread it rounds differently. So it gets one, and large work is cut into fixed
+pieces, each of which is one thread's.
+"""
+
+import functools
+import operator
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 from threadpoolctl import ThreadpoolController
+
+Matrix = npt.NDArray[Any]
+Result = TypeVar("Result")
+
+GRAM_PIECES = 8
+# Fewer than this are done sooner than threads start.
+GRAM_PRODUCTS = 1 << 28
 
 _lock = threading.Lock()
 _users = 0
@@ -21,7 +38,7 @@ def one_blas_thread() -> Iterator[None]:
             libraries = ThreadpoolController().select(user_api="blas").lib_controllers
             _usual_threads[:] = [(library, library.num_threads) for library in libraries]
         _users += 1
-        pin_this_thread()
+        _pin_this_thread()
     try:
         yield
     finally:
@@ -31,7 +48,30 @@ def one_blas_thread() -> Iterator[None]:
                 _set_threads(library, threads)
 
 
-def pin_this_thread() -> None:
+def on_threads(work: Callable[[Any], Result], pieces: Iterable[Any]) -> list[Result]:
+    with ThreadPoolExecutor(os.cpu_count(), initializer=_pin_this_thread) as threads:
+        return list(threads.map(work, pieces))
+
+
+def weighted_gram(values: Matrix, weights: Matrix, precision: type[np.floating]) -> Matrix:
+    """values' diag(weights) values."""
+    kept = np.flatnonzero(weights)
+    scaled = values[kept].astype(precision, copy=False)
+    scaled *= np.sqrt(weights[kept]).astype(precision)[:, None]
+    gram: Matrix = scaled.T @ scaled
+    return gram
+
+
+def shared_gram(values: Matrix, weights: Matrix, precision: type[np.floating]) -> Matrix:
+    """`weighted_gram`, on several cores."""
+    if values.size * values.shape[1] < GRAM_PRODUCTS:
+        return weighted_gram(values, weights, precision)
+    pieces = zip(*(np.array_split(whole, GRAM_PIECES) for whole in (values, weights)), strict=True)
+    grams = on_threads(lambda piece: weighted_gram(piece[0], piece[1], precision), pieces)
+    return functools.reduce(operator.iadd, grams)
+
+
+def _pin_this_thread() -> None:
     """For threads started under `one_blas_thread`: MKL's limit is each thread's own."""
     for library, _ in _usual_threads:
         if library.num_threads != 1:

@@ -5,11 +5,12 @@ works with devices that return nothing but gradients.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from gatewright.flows.solvers.blas import shared_gram
 from gatewright.flows.solvers.objective import Objective
 from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.preparation import Sample
@@ -55,7 +56,7 @@ class Curvature:
 
     @functools.cached_property
     def unseen_gram(self) -> npt.NDArray[np.float32]:
-        return weighted_gram(self.values, self.unseen)
+        return shared_gram(self.values, self.unseen, np.float32)
 
     def at(self, parameters: Floats) -> RowCurvature:
         problem = self.objective.problem
@@ -107,12 +108,3 @@ class Curvature:
             if twin != column and values.any() and np.array_equal(values, self.values[:, twin]):
                 pairs.append((twin, column))
         return pairs
-
-
-def weighted_gram(values: npt.NDArray[Any], weights: Floats) -> npt.NDArray[Any]:
-    """values' diag(weights) values, in the precision of `values`."""
-    kept = np.flatnonzero(weights)
-    scaled = values[kept]
-    scaled *= np.sqrt(weights[kept]).astype(values.dtype)[:, None]
-    gram: npt.NDArray[Any] = scaled.T @ scaled
-    return gram

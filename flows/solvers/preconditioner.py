@@ -6,15 +6,13 @@ output, or one shared by all outputs, or a diagonal, as memory permits.
 """
 
 import math
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import numpy.typing as npt
 
-from gatewright.flows.solvers.blas import pin_this_thread
-from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature, weighted_gram
+from gatewright.flows.solvers.blas import Matrix, on_threads, shared_gram, weighted_gram
+from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature
 from gatewright.flows.solvers.inverse import Inverse
 from gatewright.kernels.logistic.problem import Floats
 
@@ -87,7 +85,7 @@ class Preconditioner:
         for output, weights in enumerate(self._row_weights().T):
             columns = np.flatnonzero(free[output])
             if 0 < len(columns) <= MAX_DENSE_COLUMNS:
-                hessian = weighted_gram(self._curvature.values[:, columns].astype(float), weights)
+                hessian = shared_gram(self._curvature.values[:, columns], weights, np.float64)
                 floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
                 own = slope[output, columns]
                 square += float(own @ Inverse(hessian, floor).times(own[None])[0])
@@ -122,39 +120,41 @@ class Preconditioner:
         return np.asarray((objective.l2 + ridge * class_mean * ordinary)[columns])
 
     def _coupled(self, columns: Columns) -> Solve:
-        values = self._curvature.values[:, columns].astype(float)
+        values: Matrix = self._curvature.values
+        values = values if len(columns) == values.shape[1] else values[:, columns]
         outputs, size = len(self._class_means), len(columns)
         hessian = np.zeros((outputs * size, outputs * size))
         if self._objective.problem.link == "softmax":
-            spread_out = self.rows.probabilities[:, :, None] * values[:, None, :]
-            hessian -= weighted_gram(spread_out.reshape(len(values), -1), self._curvature.weights)
+            spread_out = (self.rows.probabilities[:, :, None] * values[:, None, :]).reshape(
+                len(values), -1
+            )
+            hessian -= shared_gram(spread_out, self._curvature.weights, np.float64)
         for output, weights in enumerate(self._row_weights().T):
             own = slice(output * size, (output + 1) * size)
             floor = self._floor(columns, self._class_means[output], RIDGE["float64"])
-            hessian[own, own] = weighted_gram(values, weights) + np.diag(floor)
+            hessian[own, own] = shared_gram(values, weights, np.float64) + np.diag(floor)
         inverse = Inverse(hessian)
         return lambda gradient: inverse.times(gradient.reshape(1, -1)).reshape(gradient.shape)
 
-    def _dense(self, columns: Columns, variances: Floats) -> Inverse:
+    def _dense(self, columns: Columns, variances: Floats, gram: Callable[..., Matrix]) -> Inverse:
         curvature = self._curvature
         mean = variances.sum() + LEAST_CURVATURE
         is_flat = (variances < FLAT_ROW * mean * curvature.weights) & (curvature.unseen > 0)
-        hessian = weighted_gram(curvature.values, np.where(is_flat, 0, variances))
+        hessian = gram(curvature.values, np.where(is_flat, 0, variances), np.float32)
         hessian += np.float32(mean) * curvature.unseen_gram
         if len(columns) < len(hessian):
             hessian = hessian[np.ix_(columns, columns)]
         return Inverse(hessian, self._floor(columns, mean, RIDGE["float32"]))
 
     def _dense_by_class(self, columns: Columns) -> Solve:
-        # Each matrix is one thread's work, so the bits do not depend on the thread count.
-        with ThreadPoolExecutor(os.cpu_count(), initializer=pin_this_thread) as threads:
-            inverses = list(threads.map(lambda v: self._dense(columns, v), self.rows.variances.T))
+        gram = shared_gram if len(self._class_means) == 1 else weighted_gram
+        inverses = on_threads(lambda own: self._dense(columns, own, gram), self.rows.variances.T)
         return lambda gradient: np.concatenate(
             [inverse.times(row[None]) for inverse, row in zip(inverses, gradient, strict=True)]
         )
 
     def _dense_shared(self, columns: Columns) -> Solve:
-        inverse = self._dense(columns, self.rows.variances.mean(axis=1))
+        inverse = self._dense(columns, self.rows.variances.mean(axis=1), shared_gram)
         factors = (self._class_means.mean() / self._class_means)[:, None]
         return lambda gradient: np.minimum(factors, 100) * inverse.times(gradient)
 

@@ -34,7 +34,7 @@ from gatewright.storage.errors import InputError
 ANSWER_SECONDS = 20
 DELIVERY_SECONDS = 10
 # With Prefect's usual five, each call to a lost server would hold the command for a minute.
-RETRIES = 3
+RETRIES = 1
 # A server records what it has received a moment later.
 RECORDING_SECONDS = 1.0
 

@@ -6,6 +6,7 @@ sums are exact, so nothing of this shows in the result.
 
 import math
 import statistics
+import time
 from dataclasses import dataclass, field
 
 from gatewright.accel.worker.gradient_task import Offer, Partial
@@ -25,6 +26,8 @@ FIRST_REVIEW = 3
 # Shards move only for a clear gain, because moving them costs a read.
 WORTHWHILE_RATIO = 0.8
 WORTHWHILE_SECONDS = 0.002
+# A fit is taken to last as long again as it has, and at least this many passes.
+FEWEST_PASSES_AHEAD = 20
 # Deadlines allow for storage and devices this slow.
 SLOWEST_VALUES_PER_SECOND = 1e6
 SLOWEST_OPERATIONS_PER_SECOND = 1e8
@@ -61,11 +64,14 @@ class Reducer:
         self._samples: dict[int, Sample] = {}
         self._unsampled = set(range(dataset.shard_count))
         self._passes = 0
+        self._loading_seconds = 0.0
         self._review_interval = self._next_review = FIRST_REVIEW
 
     def load(self) -> Sample:
         """Put the shards on the devices, and return their samples as one."""
+        started = time.monotonic()
         self._settle()
+        self._loading_seconds = time.monotonic() - started
         sample = joined([self._samples.pop(index) for index in range(len(self._row_counts))])
         self._outliers = sample.outliers
         return sample
@@ -167,7 +173,8 @@ class Reducer:
         counts = shard_counts(paces, len(self._row_counts))
         best = max(paces[member].seconds(count) for member, count in counts.items())
         now = max(pace.seconds(len(self._workers[member].shards)) for member, pace in paces.items())
-        return best < WORTHWHILE_RATIO * now - WORTHWHILE_SECONDS
+        repays = (now - best) * max(self._passes, FEWEST_PASSES_AHEAD) > self._loading_seconds
+        return repays and best < WORTHWHILE_RATIO * now - WORTHWHILE_SECONDS
 
     def _paces(self, members: list[Member]) -> dict[Member, Pace]:
         """A worker that has not been timed is taken to be like the others."""

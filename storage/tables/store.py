@@ -25,7 +25,7 @@ from gatewright.storage.tables.statistics import Summary, sample_positions
 ROW_MULTIPLE = 512
 TARGET_SHARD_BYTES = 32 * 2**20
 TARGET_SHARDS = 16
-THREADS = min(os.cpu_count() or 1, 4)
+THREADS = min(os.cpu_count() or 1, 8)
 # Compression costs more time than it saves, unless most values are zeros.
 SPARSE_SHARE = 0.25
 

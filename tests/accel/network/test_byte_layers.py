@@ -130,9 +130,10 @@ def test_a_device_that_miscompiles_the_product_fails_its_check(runtime):
 def test_no_gpu_tile_needs_more_than_its_device_is_sure_to_have(units, size):
     for architecture, most_items, most_bytes in ((0, 64, 16 << 10), (80, 1024, 48 << 10)):
         target = Target(True, units, nvidia_architecture=architecture)
-        tile = tiles.gpu_tile(target, size, size, 1)
-        assert 0 < tile.items <= most_items
-        assert 0 < tile.stages * (tile.pixels + tile.channels) * tiles.STAGE_TERMS <= most_bytes
+        assert tiles.gpu_tile(target, size, size, 1).speed > 0
+        for tile in tiles.gpu_tiles(target):
+            assert 0 < tile.items <= most_items
+            assert 0 < tile.stages * (tile.pixels + tile.channels) * tiles.STAGE_TERMS <= most_bytes
 
 
 def test_every_tensor_core_tile_gives_the_same_bytes(runtime, monkeypatch):
