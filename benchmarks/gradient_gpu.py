@@ -41,6 +41,8 @@ class Case(NamedTuple):
     classes: int
     row_type: str = "float32"
     target: float | None = None
+    is_moderate: bool = True
+    """False takes the kernel for data with row weights or wild columns."""
     """How many times faster than PyTorch it should be."""
 
     @property
@@ -59,6 +61,7 @@ CASES = {
     "1000-classes": Case(250_000, 784, 1000),
     "13-features": Case(16_000_000, 13, 3),
     "20000-features": Case(50_000, 20_000, 7),
+    "letters-wild": Case(1_248_000, 784, 26, is_moderate=False),
     "letters-tenth": Case(124_800, 784, 26),
 }
 
@@ -129,7 +132,10 @@ def relative_error(answer: tuple[float, Floats], expected: tuple[float, Floats])
 
 def problem_of(case: Case) -> Problem:
     link = "sigmoid" if case.outputs == 1 else "softmax"
-    return Problem(case.features, case.outputs, link, case.row_type, 255.0 * case.rows)
+    bound = 255.0 * case.rows
+    return Problem(
+        case.features, case.outputs, link, case.row_type, bound, is_moderate=case.is_moderate
+    )
 
 
 def shards_of(case: Case, data: Data) -> list[Rows]:

@@ -15,6 +15,8 @@ from gatewright.accel.worker.request import DeviceRequest, Seat
 from gatewright.flows.inference.options import FramingOptions
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.options import checked
+from gatewright.flows.training.plan import FitPlan
+from gatewright.flows.training.settings import TrainSettings
 from gatewright.flows.tuning_options import (
     DATASET_OPTIONS,
     MODEL_OPTIONS,
@@ -66,14 +68,13 @@ def _tune(
 def _work(target: str | None, options: TuneOptions) -> tuple[Problem | Network, int | None]:
     if target is None:
         _refuse_others(options, SHAPE_OPTIONS, "a shape")
-        return _problem(options.features, options.classes, options.dtype, options), options.rows
+        return _problem(options), options.rows
     if is_dataset(Location(target)):
         _refuse_others(options, DATASET_OPTIONS, "a dataset")
         dataset = Dataset.open(target)
         dataset.require_trainable()
-        manifest, classes = dataset.manifest, len(dataset.schema.classes)
-        problem = _problem(manifest.features, classes, manifest.dtype, options)
-        return problem, options.rows or manifest.rows
+        problem = FitPlan.of(dataset, TrainSettings(loss=options.loss)).objective.problem
+        return problem, options.rows or dataset.manifest.rows
     try:
         size = checked(FramingOptions, {"size": options.size}).input_size
         network = load_model(target, size=size).network
@@ -89,14 +90,14 @@ def _refuse_others(options: TuneOptions, allowed: set[str], what: str) -> None:
         raise InputError(f"--{name.replace('_', '-')} does not apply to {what}. Leave it out.")
 
 
-def _problem(features: int, classes: int, dtype: str, options: TuneOptions) -> Problem:
-    outputs, link = outputs_and_link(classes, options.loss)
+def _problem(options: TuneOptions) -> Problem:
+    features, (outputs, link) = options.features, outputs_and_link(options.classes, options.loss)
     if features * outputs > MAX_COEFFICIENTS:
         raise InputError(
             f"{features:,} features x {outputs:,} classes is past the limit of "
             f"{MAX_COEFFICIENTS:,} coefficients."
         )
-    return Problem(features, outputs, link, "uint8" if dtype == "uint8" else "float32", 1.0)
+    return Problem(features, outputs, link, options.dtype, 1.0, is_moderate=True)
 
 
 def _devices(choice: str) -> list[Device]:

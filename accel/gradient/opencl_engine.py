@@ -12,6 +12,10 @@ from gatewright.kernels.logistic.exact_sums import LOSS_WORDS, Sums
 from gatewright.kernels.logistic.plan import GpuPlan, KernelPlan, round_up
 from gatewright.kernels.logistic.problem import Floats, Rows
 
+# For float16 pairs, the largest coefficient is scaled to just below 2 ** HALF_EXPONENT.
+HALF_EXPONENT = 15
+LEAST_EXPONENT = -80
+
 
 class OpenCLEngine:
     """Moves parameters in and sums out. What runs in between is the plan's launcher's affair."""
@@ -24,7 +28,7 @@ class OpenCLEngine:
         self._plan = plan
         self._launcher = launcher_for(runtime, plan, cores)
         self._collect = runtime.kernel(plan.program_text(), "collect_slots")
-        self._host_parameters = runtime.pinned_zeros(plan.parameter_floats, np.float32)
+        self._host_parameters = runtime.pinned_zeros(plan.parameter_floats + 1, np.float32)
         self._host_sums = runtime.pinned_zeros(plan.slot_words, np.int64)
         self._parameters = runtime.upload(self._host_parameters)
         self._sums = runtime.upload(self._host_sums)
@@ -55,11 +59,17 @@ class OpenCLEngine:
         return sums
 
     def _lay_out(self, parameters: Floats) -> None:
+        """As the kernels take them: coefficients, intercepts, and the coefficients' unit."""
         outputs, features = self.problem.outputs, self.problem.features
-        coefficients = self._host_parameters[:-outputs].reshape(outputs, -1)
+        coefficients = self._host_parameters[: -outputs - 1].reshape(outputs, -1)[:, :features]
         with np.errstate(over="ignore"):  # the kernel reports an infinite loss
-            coefficients[:, :features] = parameters[:, :-1]
-            self._host_parameters[-outputs:] = parameters[:, -1]
+            coefficients[...] = parameters[:, :-1]
+            self._host_parameters[-outputs - 1 : -1] = parameters[:, -1]
+        if self._plan.half_pairs:
+            largest = max(coefficients.max(), -coefficients.min())
+            unit = 2.0 ** (max(math.frexp(largest)[1], LEAST_EXPONENT) - HALF_EXPONENT)
+            coefficients /= np.float32(unit)
+            self._host_parameters[-1] = unit
 
     def _read_sums(self) -> Sums:
         self._runtime.read(self._sums, self._host_sums)

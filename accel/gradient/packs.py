@@ -8,12 +8,14 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from gatewright.accel.opencl import Runtime
+from gatewright.kernels.logistic.gpu_tiles import STEP
 from gatewright.kernels.logistic.plan import KernelPlan, round_up
 from gatewright.kernels.logistic.problem import Rows
 from gatewright.storage.errors import DeviceError
 
 # Kernels count rows in 32 bits.
 MAX_PACK_ROWS = 1 << 30
+SPLIT_ITEMS = 128
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,12 @@ def _load_pack(
         for offset in range(0, padded, plan.block_rows):
             blocks.append((start + offset, min(plan.block_rows, padded - offset)))
         start += padded
+    if plan.half_pairs and plan.problem.row_type == "float32":
+        steps = total * plan.padded_features // STEP
+        split = runtime.kernel(plan.program_text(), "split_values")
+        runtime.launch(
+            split, (round_up(steps, SPLIT_ITEMS),), (SPLIT_ITEMS,), values, np.int64(steps)
+        )
     table = runtime.upload(np.array(blocks, np.int32))
     edges = np.array([first for first, _ in blocks] + [total], np.int32)
     return Pack(values, runtime.upload(labels), runtime.upload(weights), table, edges)

@@ -78,11 +78,11 @@ class _Course:
         one, self._shard, self._parameters = hard_case(
             size, problem.features, problem.outputs, problem.link, problem.row_type
         )
-        self.problem = replace(one, gradient_bound=one.gradient_bound * self._copies)
+        self.problem = replace(problem, gradient_bound=one.gradient_bound * self._copies)
         loss, gradient = reference.loss_and_gradient(self._shard, self._parameters, problem.link)
         self._answer = self._copies * loss, self._copies * gradient
         self._runtime = runtime
-        self._loaded: dict[tuple[int, int, int], list[Pack]] = {}
+        self._loaded: dict[tuple[int, ...], list[Pack]] = {}
 
     def enter(self, plan: KernelPlan) -> Callable[[], Sums]:
         """A pass over the rows. Raises `DeviceError` if the plan does not build or is wrong."""

@@ -7,6 +7,9 @@ standardised rows z = (x - centre) / scale. The centre is the median: a mean tha
 outlier would cost the ordinary values their digits. None of this changes the objective.
 """
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import numpy.typing as npt
 
@@ -18,6 +21,7 @@ from gatewright.kernels.logistic.problem import (
     Floats,
     Problem,
     Rows,
+    is_moderate,
     outputs_and_link,
 )
 from gatewright.storage.errors import InputError
@@ -71,7 +75,11 @@ class Objective:
             balance[present] = class_weights[present].mean() / class_weights[present]
         self.class_shares: Floats = class_weights * balance / manifest.total_weight
         self._class_factors = balance * (self.rows / manifest.total_weight)
-        self.problem = _problem(manifest, settings, largest_factor=float(balance.max()))
+        problem = _problem(manifest, settings, largest_factor=float(balance.max()))
+        # The largest of the stored weights is not known.
+        largest_weight = math.inf if manifest.weighted else balance.max()
+        sizes = (255, 1) if manifest.dtype == "uint8" else (self._reach.max(), self.spreads.min())
+        self.problem = replace(problem, is_moderate=is_moderate(*sizes, largest_weight))
 
         penalised = self._divide_by if settings.penalize == "raw" else statistics.weighted_std
         units = np.append(np.minimum(penalised / self._scale, 1e100), 0)

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from gatewright.kernels.logistic.problem import Floats, Link, Problem, Rows
+from gatewright.kernels.logistic.problem import Floats, Link, Problem, Rows, is_moderate
 
 
 def hard_case(
@@ -25,5 +25,6 @@ def hard_case(
     parameters = random.normal(size=(outputs, features + 1))
     parameters[:, :-1] *= 2 / np.sqrt(features * max(1.0, float(np.mean(np.square(drawn)))))
     bound = 2.0 * max(rows, float(np.abs(drawn).sum(axis=0).max()))
-    problem = Problem(features, outputs, link, row_type, bound, weighted)
+    moderate = is_moderate(np.abs(drawn).max(), 1, 2)
+    problem = Problem(features, outputs, link, row_type, bound, weighted, moderate)
     return problem, Rows(drawn.astype(row_type), labels, weights), parameters

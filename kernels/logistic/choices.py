@@ -17,6 +17,5 @@ def plan_choices(problem: Problem, target: Target) -> dict[str, KernelPlan]:
 
 def problem_shape(problem: Problem) -> str:
     """All that the choice depends on."""
-    return (
-        f"{problem.features} {problem.row_type} features, {problem.outputs} {problem.link} outputs"
-    )
+    rows = f"{problem.features} {'moderate ' * problem.is_moderate}{problem.row_type} features"
+    return f"{rows}, {problem.outputs} {problem.link} outputs"

@@ -30,6 +30,8 @@ SEGMENT_FEATURES = 2048
 # Hopper's copy engine pays where few groups run at once and lines have this many chunks.
 BULK_LINE_CHUNKS = 48
 SPAN_BYTES = 512 << 20
+# The stages, parts and lag that tuning tries.
+BUFFERINGS = ((2, 1, 0), (3, 1, 0), (3, 2, 0), (4, 2, 0), (5, 1, 1))
 
 # For devices that report 0.
 ASSUMED_LOCAL_BYTES = 16 << 10
@@ -51,6 +53,7 @@ class FusedTiles(NamedTuple):
     tile_rows: int
     stages: int
     parts: int = 1
+    lag: int = 0
 
 
 class TwoPassTiles(NamedTuple):
@@ -77,12 +80,12 @@ def gpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
     tensor_cores = _has_tensor_cores(target)
     usual_warps = usual.tiles.get("WARPS", MOST_WARPS)
     plans: list[GpuPlan] = []
-    for warps, tile_rows, (stages, parts) in itertools.product(
+    for warps, tile_rows, buffering in itertools.product(
         (max(1, usual_warps // 2), usual_warps, 2 * usual_warps),
         (32, 16),
-        ((2, 1), (3, 1), (3, 2)) if tensor_cores else ((1, 1),),
+        BUFFERINGS if tensor_cores else ((1, 1, 0),),
     ):
-        fused = FusedTiles(warps, tile_rows, stages, parts)
+        fused = FusedTiles(warps, tile_rows, *buffering)
         if _has_registers(problem, target, fused):
             plans.append(fused_plan(problem, target, fused))
     most_outputs = _registers(target).output_steps * STEP_OUTPUTS
@@ -151,18 +154,18 @@ def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
-    warps, tile_rows, stages, parts = tiles
+    warps, tile_rows, stages, parts, lag = tiles
     features = round_up(problem.features, STEP)
     part_steps = math.ceil(features / STEP / parts)
     value_stride = _value_stride(problem, part_steps * STEP)
-    coefficient_stride = _factor_stride(target, features)
-    residual_stride = _factor_stride(target, tile_rows)
+    coefficient_stride = _factor_stride(problem, target, features)
+    residual_stride = _factor_stride(problem, target, tile_rows)
     share_stride = _stride(round_up(problem.outputs, STEP_OUTPUTS) // CHUNK_FLOATS, 2)
     local_bytes = CHUNK_BYTES * (
         stages * (tile_rows * value_stride + 1)
         + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
-        + problem.outputs * (coefficient_stride + residual_stride)
-        + min(warps, part_steps) * tile_rows * share_stride
+        + problem.outputs * (coefficient_stride + (1 + lag) * residual_stride)
+        + (1 + lag) * min(warps, part_steps) * tile_rows * share_stride
     )
     # Where few groups fit at once, little hides a group's start, so each stays for many blocks.
     fitting = _local_bytes(target) // local_bytes
@@ -173,13 +176,14 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     return FusedPlan(
         problem=problem,
         tiling=tiling_name("fused", tiles),
-        headers=(*_headers(problem, target), arrival),
+        headers=(*_headers(problem, target), arrival, "logistic/gradient_gpu_tile_steps.cl"),
         source="logistic/gradient_gpu_fused.cl",
         tiles={
-            "STEP_FACTOR_CHUNKS": _step_factor_chunks(target),
+            "STEP_FACTOR_CHUNKS": _step_factor_chunks(problem, target),
             "WARPS": warps,
             "TILE_ROWS": tile_rows,
             "PARTS": parts,
+            "LAG": lag,
             "STAGES": stages,
             "VALUE_STRIDE": value_stride,
             "COEFFICIENT_STRIDE": coefficient_stride,
@@ -191,6 +195,7 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
         block_rows=FUSED_BLOCK_ROWS,
         local_bytes=local_bytes,
         group_items=warps * WARP_ITEMS,
+        half_pairs=_takes_half_pairs(problem, target),
         most_groups=resident if stays and resident else None,
     )
 
@@ -212,10 +217,10 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
 
     value_stride = _value_stride(problem, depth)
     transposed_stride = _value_stride(problem, tile_features)
-    factor_stride = _factor_stride(target, depth)
+    factor_stride = _factor_stride(problem, target, depth)
     value_chunks = max(tile_rows * value_stride, depth * transposed_stride)
     stage_chunks = value_chunks + tile_outputs * factor_stride
-    factor_bytes = _step_factor_chunks(target) * CHUNK_BYTES // STEP
+    factor_bytes = _step_factor_chunks(problem, target) * CHUNK_BYTES // STEP
     row_bytes = problem.outputs * (4 * segments + factor_bytes)
     span_rows = max(SPAN_BYTES // row_bytes // tile_rows, 1) * tile_rows
     return TwoPassPlan(
@@ -224,7 +229,7 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
         headers=_headers(problem, target),
         source="logistic/gradient_gpu_two_pass.cl",
         tiles={
-            "STEP_FACTOR_CHUNKS": _step_factor_chunks(target),
+            "STEP_FACTOR_CHUNKS": _step_factor_chunks(problem, target),
             "WARP_STEPS": warp_steps,
             "TILE_ROWS": tile_rows,
             "TILE_FEATURES": tile_features,
@@ -241,6 +246,7 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
         block_rows=min(TWO_PASS_BLOCK_ROWS, span_rows),
         local_bytes=stages * stage_chunks * CHUNK_BYTES,
         group_items=max(tile_rows, warps * WARP_ITEMS),
+        half_pairs=_takes_half_pairs(problem, target),
         span_rows=span_rows,
         segments=segments,
         factor_bytes=factor_bytes,
@@ -253,6 +259,10 @@ def two_pass_plan(problem: Problem, target: Target, tiles: TwoPassTiles) -> TwoP
 
 def _has_tensor_cores(target: Target) -> bool:
     return target.nvidia_architecture >= 80
+
+
+def _takes_half_pairs(problem: Problem, target: Target) -> bool:
+    return _has_tensor_cores(target) and problem.is_moderate
 
 
 def _registers(target: Target) -> Registers:
@@ -273,6 +283,7 @@ def _headers(problem: Problem, target: Target) -> tuple[str, ...]:
     names = ["warps_portable", "common", "product_portable"]
     if _has_tensor_cores(target):
         product = "product_bytes" if problem.row_type == "uint8" else "product_floats"
+        product = "product_halves" if problem.is_moderate else product
         names = ["warps_nvidia", "common", "tensor_cores", product]
     return tuple(f"logistic/gradient_gpu_{name}.cl" for name in names)
 
@@ -281,12 +292,12 @@ def _value_stride(problem: Problem, features: int) -> int:
     return _stride(features // (CHUNK_BYTES if problem.row_type == "uint8" else CHUNK_FLOATS), 1)
 
 
-def _step_factor_chunks(target: Target) -> int:
-    return 6 if _has_tensor_cores(target) else STEP // CHUNK_FLOATS
+def _step_factor_chunks(problem: Problem, target: Target) -> int:
+    return 6 if _has_tensor_cores(target) and not problem.is_moderate else STEP // CHUNK_FLOATS
 
 
-def _factor_stride(target: Target, factors: int) -> int:
-    return _stride(factors // STEP * _step_factor_chunks(target), 1)
+def _factor_stride(problem: Problem, target: Target, factors: int) -> int:
+    return _stride(factors // STEP * _step_factor_chunks(problem, target), 1)
 
 
 def _stride(chunks: int, read_together: int) -> int:

@@ -37,6 +37,18 @@ typedef uint4 Chunk;
 #define STEP_VALUE_CHUNKS (STEP / CHUNK_VALUES)
 #define FEATURE_STEPS (PADDED_FEATURES / STEP)
 
+// Float16 has little range, so with HALF_PAIRS each operand counts in a unit that suits it. That of
+// the coefficients changes with them, and follows the intercepts.
+#if HALF_PAIRS
+#define VALUE_UNIT (BYTE_ROWS ? 0x1p13f : 0x1p-5f)
+#define RESIDUAL_UNIT 0x1p-14f
+#define GRADIENT_UNIT (VALUE_UNIT * RESIDUAL_UNIT)
+#define LOGIT_UNIT(intercepts) (VALUE_UNIT * (intercepts)[OUTPUTS])
+#else
+#define GRADIENT_UNIT 1.0f
+#define LOGIT_UNIT(intercepts) 1.0f
+#endif
+
 #if FACTORS_STAY_ON_CHIP
 #define FACTOR_SPACE __local
 #else
@@ -93,6 +105,7 @@ INLINE void add_loss(__global long *sums, float loss) {
 // Adds one step's worth of a block's gradient to a slot, with its even features first.
 INLINE void add_gradient(__global long *sums, int first_feature, int first_output, float4 gradient,
                          float scale) {
+    scale *= GRADIENT_UNIT;
     const int output = first_output + 2 * QUAD_ITEM;
     __global long *own = sums + ((size_t)(2 * QUAD_ITEM) * PADDED_FEATURES + QUAD);
     __global long *at = own + first_feature + (size_t)first_output * PADDED_FEATURES;

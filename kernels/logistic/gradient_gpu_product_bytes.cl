@@ -1,4 +1,4 @@
-// The product step of gradient_gpu_common.cl on tensor cores, for uint8 rows.
+// The product step of gradient_gpu_common.cl on tensor cores, for any uint8 rows.
 //
 // A byte is exact in bfloat16, and a float32 factor is the sum of three. Where a step has at most
 // two outputs, their three parts go side by side in its eight columns and take one instruction.
@@ -13,19 +13,14 @@ typedef struct {
 
 // Values come out of `bytes_to_bf16` this much too small, and factors make up for it.
 #define FACTOR_SCALE 64.0f
-#define EVEN_BYTES 0x4240
-#define ODD_BYTES 0x4341
 
 INLINE void store_factor(Place place, float factor) {
     const float rest = store_bf16(place, 0, factor * FACTOR_SCALE);
     store_bf16(place, 4, store_bf16(place, 2, rest));
 }
 
-// For the logits, a work-item's slots are features 4 * QUAD_ITEM + 0, 2, 1 and 3.
 INLINE void store_coefficient(FACTOR_SPACE Chunk *line, uint feature, float coefficient) {
-    const Place place = {line + feature / STEP * STEP_FACTOR_CHUNKS, feature % STEP / 4,
-                         feature % 2 * 2 + feature % 4 / 2};
-    store_factor(place, coefficient);
+    store_factor(even_first_place(line, feature), coefficient);
 }
 
 INLINE void store_residual(FACTOR_SPACE Chunk *line, uint row, float residual) {
@@ -52,26 +47,25 @@ INLINE float sum_of_factors(__local const Chunk *step) {
     return sum_of_four(fold_bf16(step + 4) + fold_bf16(step + 2) + fold_bf16(step)) / FACTOR_SCALE;
 }
 
-// Converts two bytes of a word. Read as bfloat16, the bits 0x00nn are nn * 2^-133, subnormal or
-// not, and the largest power of two brings that to nn / 64.
-INLINE uint bytes_to_bf16(uint word, const uint which) {
+// Read as bfloat16, the bits 0x00nn are nn * 2^-133, subnormal or not, and the largest power of
+// two brings that to nn / 64.
+INLINE uint bytes_to_bf16(uint pair) {
     const uint two_to_127 = 0x7f007f00, minus_zero = 0x80008000;
-    uint pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(which));
     asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(two_to_127), "r"(minus_zero));
     return pair;
 }
 
+INLINE Values from_bytes(uint4 widened) {
+    return (uint4)(bytes_to_bf16(widened.x), bytes_to_bf16(widened.y), bytes_to_bf16(widened.z),
+                   bytes_to_bf16(widened.w));
+}
+
 INLINE Values load_values(__local const Chunk *array, int corner, const int stride) {
-    const uint2 rows = load_two_matrices(array, corner + LANE % 16 * stride);
-    return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.y, EVEN_BYTES),
-                   bytes_to_bf16(rows.x, ODD_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
+    return from_bytes(load_widened_bytes(array, corner, stride));
 }
 
 INLINE Values load_transposed_values(__local const Chunk *array, int corner, const int stride) {
-    const uint2 rows = load_two_transposed_matrices(array, corner + LANE % 16 * stride);
-    return (uint4)(bytes_to_bf16(rows.x, EVEN_BYTES), bytes_to_bf16(rows.x, ODD_BYTES),
-                   bytes_to_bf16(rows.y, EVEN_BYTES), bytes_to_bf16(rows.y, ODD_BYTES));
+    return from_bytes(load_transposed_widened_bytes(array, corner, stride));
 }
 
 #define TERMS 3

@@ -1,4 +1,4 @@
-// The product step of gradient_gpu_common.cl on tensor cores, for float32 rows.
+// The product step of gradient_gpu_common.cl on tensor cores, for any float32 rows.
 //
 // Each operand is split into a head of 11 bits, which is exact in tf32, and a tail:
 //

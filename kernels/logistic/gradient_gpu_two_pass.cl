@@ -173,7 +173,8 @@ INLINE void read_logits(__global const float *scores, size_t rows,
         float sum = scores[output * rows];
         for (int segment = 1; segment < SEGMENTS; segment++)
             sum += scores[((size_t)segment * OUTPUTS + output) * rows];
-        batch[k] = first + k < OUTPUTS ? sum + intercepts[output] : -INFINITY;
+        sum = sum * LOGIT_UNIT(intercepts) + intercepts[output];
+        batch[k] = first + k < OUTPUTS ? sum : -INFINITY;
     }
 }
 

@@ -38,6 +38,8 @@ class KernelPlan:
     """Working memory for each slot."""
     collect_words: int = 2048
     """Words of the sums that one work-item collects from the slots."""
+    half_pairs: bool = False
+    """Whether the products are those of gradient_gpu_product_halves.cl."""
 
     @property
     def parameter_floats(self) -> int:
@@ -61,6 +63,7 @@ class KernelPlan:
             "COLLECT_WORDS": self.collect_words,
             "EVEN_FEATURES_FIRST": isinstance(self, GpuPlan),
             "FACTORS_STAY_ON_CHIP": isinstance(self, FusedPlan),
+            "HALF_PAIRS": self.half_pairs,
             **self.tiles,
         }
         paths = ("logistic/exact_sums.cl", *self.headers, self.source)

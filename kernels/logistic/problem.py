@@ -31,6 +31,14 @@ def outputs_and_link(classes: int, loss: str) -> tuple[int, Link]:
     return classes, "sigmoid"
 
 
+def is_moderate(largest_value: float, least_ordinary_value: float, largest_weight: float) -> bool:
+    """Whether pairs of float16s hold a device's rows, and their residuals, as float32 would.
+
+    `least_ordinary_value` is the size of the usual values in the column where that is smallest.
+    """
+    return bool(largest_value < 2047 and least_ordinary_value > 2**-10 and largest_weight <= 2)
+
+
 class Rows(NamedTuple):
     values: npt.NDArray[Any]
     """(rows, features); float32 or uint8 for a device."""
@@ -51,6 +59,8 @@ class Problem:
     """No column's sum of s * |x| over the whole dataset exceeds this, nor does the sum of s."""
     weighted: bool = False
     """Whether rows come with weights."""
+    is_moderate: bool = False
+    """A promise that lets a GPU use float16 pairs; see `is_moderate` below."""
 
     @property
     def shape(self) -> tuple[int, int]:

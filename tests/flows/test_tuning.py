@@ -33,7 +33,7 @@ from support.layers import Builder, window
 from support.network_cases import MEMORY, open_on
 
 # The shape of a TrainingJob.
-PROBLEM = Problem(20, 3, "softmax", "float32", 1.0)
+PROBLEM = Problem(20, 3, "softmax", "float32", 1.0, is_moderate=True)
 SHAPE = problem_shape(PROBLEM)
 
 

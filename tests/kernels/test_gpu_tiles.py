@@ -16,7 +16,8 @@ def problems(draw):
     features = draw(st.integers(1, 3000) | st.integers(1, MAX_COEFFICIENTS))
     most = MAX_COEFFICIENTS // features
     outputs = draw(st.integers(1, min(most, 70)) | st.integers(1, most))
-    return Problem(features, outputs, "softmax", draw(st.sampled_from(["float32", "uint8"])), 1e6)
+    row_type = draw(st.sampled_from(["float32", "uint8"]))
+    return Problem(features, outputs, "softmax", row_type, 1e6, is_moderate=draw(st.booleans()))
 
 
 targets = st.builds(
@@ -43,7 +44,7 @@ def assert_is_sound(plan, problem, target):
     assert plan.block_rows % plan.row_multiple == 0
     assert plan.padded_features >= problem.features
     if isinstance(plan, GpuPlan):
-        assert min(plan.tiles.values()) > 0
+        assert min(value for name, value in plan.tiles.items() if name != "LAG") > 0
         assert 0 < plan.local_bytes <= (target.local_bytes or 16 << 10)
         assert 0 < plan.group_items <= (target.max_group_items or 64)
     else:
