@@ -1,6 +1,6 @@
 """Loss and gradient on a GPU, beside PyTorch in strict float32.
 
-    python benchmarks/gradient_gpu.py [--only NAME]... [--compile]
+    python benchmarks/gradient_gpu.py [--only NAME]... [--compile] [--every-tiling]
 
 Gatewright is timed as a worker calls it: parameters from the host, sums back on the host. PyTorch
 keeps everything on the GPU, and gets the faster of two layouts. Both are first checked against
@@ -12,7 +12,7 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,11 +20,14 @@ import numpy as np
 import torch
 
 from gatewright.accel.devices import matching_devices
+from gatewright.accel.gradient.opencl_engine import OpenCLEngine
 from gatewright.accel.gradient.opening import open_gradient_engine
 from gatewright.accel.opencl import Runtime
-from gatewright.kernels.logistic.exact_sums import decode
+from gatewright.kernels.logistic.choices import plan_choices
+from gatewright.kernels.logistic.exact_sums import Sums, decode
 from gatewright.kernels.logistic.known_answer import TOLERANCE
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
+from gatewright.storage.errors import DeviceError
 
 SHARD_BYTES = 32 << 20
 SHARD_ROW_MULTIPLE = 512
@@ -164,7 +167,19 @@ def median_milliseconds(contenders: list[Callable[[], object]]) -> list[float]:
     return [1000 * statistics.median(times) for times in seconds]
 
 
-def run_case(name: str, runtime: Runtime, *, compiled: bool) -> bool:
+def other_tilings(
+    problem: Problem, runtime: Runtime, shards: list[Rows], parameters: Floats
+) -> Iterator[tuple[str, Callable[[], Sums]]]:
+    """Each that `gatewright tune` chooses among, after the default."""
+    loaded = {}
+    for name, plan in list(plan_choices(problem, runtime.target).items())[1:]:
+        engine, layout = OpenCLEngine(runtime, plan, 1), (plan.row_multiple, plan.block_rows)
+        if layout not in loaded:
+            loaded[layout] = engine.load([len(shard.labels) for shard in shards], shards)
+        yield name, partial(engine.sums, loaded[layout], parameters)
+
+
+def run_case(name: str, runtime: Runtime, *, compiled: bool, every_tiling: bool) -> bool:
     """Prints a line of the table, and returns whether the case met its target."""
     case = CASES[name]
     data, problem = random_data(case), problem_of(case)
@@ -195,6 +210,15 @@ def run_case(name: str, runtime: Runtime, *, compiled: bool) -> bool:
         f"{name:15}{shape:41}{our_time:8.3f}{1000 * terabytes / our_time:6.2f}{error:9.1e}"
         f"{peer_time:9.3f}{peer_error:9.1e}{ratio:7.2f}x  {verdict}"
     )
+    others = other_tilings(problem, runtime, shards, host_parameters(data)) if every_tiling else ()
+    for tiling, work in others:
+        try:
+            error = relative_error(decode(work(), problem), expected)
+        except DeviceError as fault:
+            print(f"  {tiling}: {fault}")
+            continue
+        (own,) = median_milliseconds([work])
+        print(f"  {tiling:<72}{own:8.3f}{error:9.1e}{peer_time / own:7.2f}x")
     return met
 
 
@@ -202,13 +226,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", action="append", choices=CASES, help="run just this case")
     parser.add_argument("--compile", action="store_true", help="let PyTorch try torch.compile too")
+    parser.add_argument(
+        "--every-tiling", action="store_true", help="time tuning's other choices too"
+    )
     arguments = parser.parse_args()
     torch.set_float32_matmul_precision("highest")
     runtime = Runtime(matching_devices("gpu")[0])
     mode = "eager or compiled" if arguments.compile else "eager"
     print(f"{runtime.device} beside PyTorch {torch.__version__} ({mode}); medians of {ROUNDS}")
     print(f"{'':56}{'ms':>8}{'TB/s':>6}{'error':>9}{'PyTorch':>9}{'error':>9}{'ratio':>8}  target")
-    met = [run_case(name, runtime, compiled=arguments.compile) for name in arguments.only or CASES]
+    options = {"compiled": arguments.compile, "every_tiling": arguments.every_tiling}
+    met = [run_case(name, runtime, **options) for name in arguments.only or CASES]
     sys.exit(0 if all(met) else 1)
 
 

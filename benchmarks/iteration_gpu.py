@@ -45,7 +45,7 @@ def main() -> None:
                 f"{solver:<33} iteration {timing.iteration:5.2f} ms  kernel {timing.kernel:5.2f}  "
                 f"{ratios[-1]:.2f}x (target {TARGET}x)"
             )
-    sys.exit(min(ratios) < TARGET)
+    sys.exit(bool(min(ratios) < TARGET))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ def opencl_checks(device: Device, runtime: Runtime, cores: int) -> Iterator[Chec
         return open_gradient_engine(problem, device, runtime, cores)
 
     for case in OPENCL_CASES:
-        yield _gradient_check(case, open_engine)
+        yield _gradient_check(case, open_engine, weighted=not runtime.target.is_gpu)
+        if runtime.target.is_gpu:  # where row weights take another kernel
+            yield _gradient_check(case, open_engine, " with row weights")
     for case in OPENCL_CASES[:2]:
         _, rows, parameters = hard_case(*case)
         scorer = Scorer(parameters, device, runtime)

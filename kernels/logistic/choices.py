@@ -11,7 +11,7 @@ def plan_choices(problem: Problem, target: Target) -> dict[str, KernelPlan]:
     """By name, with the default first. Tiles that make the same kernel count once."""
     distinct: dict[object, KernelPlan] = {}
     for plan in (gpu_plans if target.is_gpu else cpu_plans)(problem, target):
-        distinct.setdefault((plan.source, *plan.tiles.values()), plan)
+        distinct.setdefault((plan.source, plan.block_rows, *plan.tiles.values()), plan)
     return {plan.tiling: plan for plan in distinct.values()}
 
 

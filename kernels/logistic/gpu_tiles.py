@@ -24,7 +24,6 @@ STEP_OUTPUTS = 8
 CHUNK_BYTES = 16
 CHUNK_FLOATS = 4
 
-FUSED_BLOCK_ROWS = 512
 TWO_PASS_BLOCK_ROWS = 2048
 SEGMENT_FEATURES = 2048
 # Hopper's copy engine pays where few groups run at once and lines have this many chunks.
@@ -54,6 +53,7 @@ class FusedTiles(NamedTuple):
     stages: int
     parts: int = 1
     lag: int = 0
+    block_rows: int = 512
 
 
 class TwoPassTiles(NamedTuple):
@@ -85,9 +85,10 @@ def gpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
         (32, 16),
         BUFFERINGS if tensor_cores else ((1, 1, 0),),
     ):
-        fused = FusedTiles(warps, tile_rows, *buffering)
-        if _has_registers(problem, target, fused):
-            plans.append(fused_plan(problem, target, fused))
+        for block_rows in (512, 1024, 2048) if warps == usual_warps else (512,):
+            fused = FusedTiles(warps, tile_rows, *buffering, block_rows)
+            if _has_registers(problem, target, fused):
+                plans.append(fused_plan(problem, target, fused))
     most_outputs = _registers(target).output_steps * STEP_OUTPUTS
     plans.append(
         two_pass_plan(problem, target, TwoPassTiles(4, 2, most_outputs, 32, 1 + tensor_cores))
@@ -154,7 +155,7 @@ def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
-    warps, tile_rows, stages, parts, lag = tiles
+    warps, tile_rows, stages, parts, lag, block_rows = tiles
     features = round_up(problem.features, STEP)
     part_steps = math.ceil(features / STEP / parts)
     value_stride = _value_stride(problem, part_steps * STEP)
@@ -192,7 +193,7 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
         },
         padded_features=features,
         row_multiple=tile_rows,
-        block_rows=FUSED_BLOCK_ROWS,
+        block_rows=block_rows,
         local_bytes=local_bytes,
         group_items=warps * WARP_ITEMS,
         half_pairs=_takes_half_pairs(problem, target),

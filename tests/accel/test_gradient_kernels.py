@@ -45,7 +45,9 @@ def open_engine(runtime, problem, cores=2):
     seed=st.integers(0, 1000),
 )
 def test_matches_the_reference(runtime, shape, rows, shard_rows, weighted, logit, seed):
-    problem, data, parameters = random_case(rows, *shape, weighted=weighted, logit=logit, seed=seed)
+    problem, data, parameters = random_case(
+        rows, *shape, weighted=weighted, moderate=not weighted, logit=logit, seed=seed
+    )
     # A confident, correct row has a gradient too small to compare; the first is made wrong.
     scores = reference.logits(data.values[:1], parameters)[0]
     data.labels[0] = scores[0] < 0 if problem.outputs == 1 else scores.argmin()
@@ -55,13 +57,13 @@ def test_matches_the_reference(runtime, shape, rows, shard_rows, weighted, logit
 
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
 def test_logits_far_past_overflow_of_exp(runtime, shape):
-    problem, data, parameters = random_case(300, *shape, logit=1e6)
+    problem, data, parameters = random_case(300, *shape, moderate=True, logit=1e6)
     sums = sums_of(open_engine(runtime, problem), [data], parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
 
 
 def test_near_an_optimum_the_error_is_small_beside_the_summed_magnitudes(runtime):
-    problem, data, parameters = random_case(20_000, *SHAPES[1])
+    problem, data, parameters = random_case(20_000, *SHAPES[1], moderate=True)
     for _ in range(150):
         parameters -= reference.loss_and_gradient(data, parameters, "softmax")[1] / 20_000 / 2
     _, residuals = reference.losses_and_residuals(

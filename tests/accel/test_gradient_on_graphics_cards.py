@@ -63,13 +63,16 @@ GPU_SHAPES = [
 ]
 
 
+@pytest.mark.parametrize("moderate", [True, False])
 @pytest.mark.parametrize("shape", GPU_SHAPES, ids=str)
-def test_awkward_shapes_on_a_real_card(runtime, shape):
+def test_awkward_shapes_on_a_real_card(runtime, shape, moderate):
     if not runtime.target.is_gpu:
         pytest.skip("tensor-core kernels need a GPU")
     # Ampere's plans, with less local memory and no copy engine, run on later cards too.
     older = min(runtime.target.nvidia_architecture, 80)
-    problem, data, parameters = random_case(700, *shape, weighted=True, logit=10.0)
+    problem, data, parameters = random_case(
+        700, *shape, weighted=True, moderate=moderate, logit=10.0
+    )
     for target in (runtime.target, dataclasses.replace(runtime.target, nvidia_architecture=older)):
         sums = sums_of(engine_for(runtime, problem, target), split_rows(data, 600), parameters)
         assert relative_error(sums, problem, data, parameters) < 1e-5

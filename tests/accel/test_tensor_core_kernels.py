@@ -61,8 +61,9 @@ def engine_for(warps, problem, tiles):
     ids=str,
 )
 def test_matches_the_reference(warps, tiles, shape, is_moderate):
-    problem, data, parameters = random_case(150, *shape, weighted=True, logit=10.0)
-    problem = dataclasses.replace(problem, is_moderate=is_moderate)
+    problem, data, parameters = random_case(
+        150, *shape, weighted=True, moderate=is_moderate, logit=10.0
+    )
     sums = sums_of(engine_for(warps, problem, tiles), split_rows(data, 140), parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
 

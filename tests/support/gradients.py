@@ -5,7 +5,9 @@ import numpy as np
 from gatewright.kernels.logistic.problem import Problem, Rows
 
 
-def random_case(rows, features, outputs, link, row_type, *, weighted=False, logit=2.0, seed=0):
+def random_case(
+    rows, features, outputs, link, row_type, *, weighted=False, moderate=False, logit=2.0, seed=0
+):
     """A problem, its rows and parameters that give logits of about the size `logit`."""
     random = np.random.default_rng(seed)
     if row_type == "uint8":
@@ -19,7 +21,8 @@ def random_case(rows, features, outputs, link, row_type, *, weighted=False, logi
     parameters = random.normal(size=(outputs, features + 1))
     parameters[:, :-1] *= logit / (typical * np.sqrt(features))
     bound = 2 * max(rows, np.abs(values.astype(float)).sum(axis=0).max())
-    problem = Problem(features, outputs, link, row_type, bound)
+    # Tests that change the rows afterwards would break the promise, so it is made on request.
+    problem = Problem(features, outputs, link, row_type, bound, is_moderate=moderate)
     return problem, Rows(values, labels, weights), parameters
 
 
