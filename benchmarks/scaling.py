@@ -1,9 +1,10 @@
 """How training scales over workers. Meant for a Linux machine with 16 cores.
 
-    python benchmarks/scaling.py [speed-up] [coordination]
+    python benchmarks/scaling.py [speed-up] [coordination] [rows]
 
 speed-up      8 single-core workers on 1,248,000 rows, beside 8 processes that never communicate
 coordination  the cost of an iteration whose kernels do next to nothing, for 1 to 32 workers
+rows          one worker's time and memory at 124,800 rows and at ten times that
 
 Exits 1 if a target is missed.
 """
@@ -30,6 +31,8 @@ from gatewright.storage.tables.dataset import Dataset
 
 WORKERS = 8
 SHARE_OF_INDEPENDENT = 0.8
+# Ten, and some room for a noisy machine.
+MOST_GROWTH = 12
 # A seat among this many gets one core, on any machine.
 ONE_CORE = Seat(0, 1 << 16)
 
@@ -110,7 +113,26 @@ def coordination(folder: Path) -> bool:
     return True
 
 
-PARTS = {"speed-up": speed_up, "coordination": coordination}
+def rows(folder: Path) -> bool:
+    costs = []
+    for count in (ROWS, 10 * ROWS):
+        dataset = letters(folder, count)
+        with open_cluster(Compute(device="cpu", workers=1)) as cluster:
+            timing = time_iterations(cluster, dataset, "momentum", 30)
+            (worker,) = cluster.client.run(peak_megabytes).values()
+        costs.append((timing.iteration, worker))
+        print(f"{count:>9,} rows: {timing.iteration:.0f} ms an iteration, {worker:,.0f} MB")
+    growth = np.divide(costs[1], costs[0])
+    print(f"{growth[0]:.1f} times the time and {growth[1]:.1f} times the worker's peak memory")
+    return bool(growth.max() <= MOST_GROWTH)
+
+
+def peak_megabytes() -> float:
+    """Unlike `getrusage`, this does not count the parent's memory before the process began."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1.024e-3
+
+
+PARTS = {"speed-up": speed_up, "coordination": coordination, "rows": rows}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
