@@ -78,8 +78,9 @@ class Objective:
         problem = _problem(manifest, settings, largest_factor=float(balance.max()))
         # The largest of the stored weights is not known.
         largest_weight = math.inf if manifest.weighted else balance.max()
-        sizes = (255, 1) if manifest.dtype == "uint8" else (self._reach.max(), self.spreads.min())
-        self.problem = replace(problem, is_moderate=is_moderate(*sizes, largest_weight))
+        is_bytes = problem.row_type == "uint8"
+        largest, least = (255, 1) if is_bytes else (self._reach.max(), self.spreads.min())
+        self.problem = replace(problem, is_moderate=is_moderate(largest, least, largest_weight))
 
         penalised = self._divide_by if settings.penalize == "raw" else statistics.weighted_std
         units = np.append(np.minimum(penalised / self._scale, 1e100), 0)

@@ -22,8 +22,14 @@ int own_item(void) { return item; }
 int own_group(void) { return group; }
 int group_items(void) { return items; }
 int group_count(void) { return groups; }
-float from_f16(unsigned short bits) { _Float16 half; memcpy(&half, &bits, 2); return half; }
-unsigned to_f16(float value) { _Float16 half = value; unsigned short bits; memcpy(&bits, &half, 2); return bits; }
+
+typedef union {
+    _Float16 value;
+    unsigned short bits;
+} Half;
+
+float from_f16(unsigned short bits) { return (Half){.bits = bits}.value; }
+unsigned to_f16(float value) { return (Half){.value = value}.bits; }
 
 void wait_for(const long *count, long wanted) {
     while (*count < wanted)

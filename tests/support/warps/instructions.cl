@@ -46,7 +46,9 @@ enum Format { F16, BF16, TF32 };
 
 static float element(enum Format format, uint word, int which) {
     const ushort bits = word >> 16 * which;
-    return format == F16 ? from_f16(bits) : format == BF16 ? from_bf16(bits) : as_float(word & ~0x1fffu);
+    if (format == TF32)
+        return as_float(word & ~0x1fffu);
+    return format == F16 ? from_f16(bits) : from_bf16(bits);
 }
 
 static float4 mma(enum Format format, uint4 a, uint2 b, float4 sum) {
@@ -54,9 +56,11 @@ static float4 mma(enum Format format, uint4 a, uint2 b, float4 sum) {
     for (int i = 0; i < 4; i++) {
         const int quad = OWN_LANE / 4, column = OWN_LANE % 4 * 2 + i % 2;
         double total = sum[i];
-        for (int k = 0; k < (format == TF32 ? 8 : 16); k++)
-            total += (double)element(format, lanes[4 * quad + k % 4][i / 2 + k / 4 % 2 * 2], k / 8) *
-                     element(format, lanes[4 * column + k % 4][4 + k / 4 % 2], k / 8);
+        for (int k = 0; k < (format == TF32 ? 8 : 16); k++) {
+            const uint left = lanes[4 * quad + k % 4][i / 2 + k / 4 % 2 * 2];
+            const uint right = lanes[4 * column + k % 4][4 + k / 4 % 2];
+            total += (double)element(format, left, k / 8) * element(format, right, k / 8);
+        }
         sum[i] = total;
     }
     return sum;
@@ -91,7 +95,9 @@ static uint4 load_matrices(__local const uint4 *array, int chunk, int count, boo
 
 #if IN_BULK
 #define prepare_arrival(arrival) (*(arrival) = 0)
-#define start_bulk_copy(to, from, chunks, arrival) for (int i_ = 0; i_ < (chunks); i_++) (to)[i_] = (from)[i_]
+#define start_bulk_copy(to, from, chunks, arrival) \
+    for (int i_ = 0; i_ < (chunks); i_++) (to)[i_] = (from)[i_]
 #define end_of_part(arrival) (*(arrival) += OWN_LANE == 0)
-#define await_part(part, arrival, round) (wait_for(arrival, ((round) + 1) * WARPS), from_partner(0, 0, 0))
+#define await_part(part, arrival, round) \
+    (wait_for(arrival, ((round) + 1) * WARPS), from_partner(0, 0, 0))
 #endif
