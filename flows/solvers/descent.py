@@ -1,8 +1,9 @@
 """What the two preconditioned solvers share: judging a step, refreshing the preconditioner, and
 deciding when to stop. Each iteration is one pass over the data; there is no separate line search.
 
-An L1 term is handled orthant-wise: a step never carries a coefficient across 0, and the slope
-at 0 is that of the steepest way down, or 0 if there is none.
+An L1 term is handled by proximal steps where the preconditioner is dense. Under a diagonal it is
+handled orthant-wise: a step never carries a coefficient across 0, and the slope at 0 is that of
+the steepest way down, or 0 if there is none.
 """
 
 import math
@@ -12,7 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gatewright.flows.solvers.curvature import Curvature
-from gatewright.flows.solvers.preconditioner import Preconditioner
+from gatewright.flows.solvers.lasso import least_penalised
+from gatewright.flows.solvers.preconditioner import (
+    MAX_COUPLED_PARAMETERS,
+    Preconditioner,
+    choose_working_set,
+)
+from gatewright.flows.solvers.proximal import Proximal
 from gatewright.flows.solvers.state import State, dot
 from gatewright.kernels.logistic.problem import Floats
 from gatewright.storage.errors import InputError
@@ -21,6 +28,8 @@ from gatewright.storage.errors import InputError
 VALUE_NOISE = 3e-7
 # A solver that can get no further has converged if its gradient is below this.
 PRECISION_LIMIT = 1e-3
+# Below this gradient, rounding in ordinary columns can drown the slope of an outlier's tail.
+TAIL_GRADIENT = 1e-4
 PATIENCE = 20
 # A round trip to the workers takes about as long as this many operations.
 ROUND_TRIP_OPERATIONS = 3e8
@@ -53,7 +62,8 @@ class Descent(ABC):
         self.objective = curvature.objective
         self._curvature = curvature
         self._tol = tol
-        self._built: tuple[Floats, Preconditioner] | None = None
+        self._shifts_classes = self.objective.is_sparse and self.objective.problem.link == "softmax"
+        self._built: tuple[Floats, Floats | None, Preconditioner] | None = None
 
     def start(self, parameters: Floats | None) -> State:
         problem = self.objective.problem
@@ -70,6 +80,9 @@ class Descent(ABC):
 
     def advance(self, state: State, value: float, gradient: Floats) -> State:
         new = state.successor()
+        if self._shifts_classes:
+            # The loss is level along a shift of all classes. Rounding would outweigh the L1 term.
+            gradient = gradient - (gradient - self.objective.l2 * state.trial).mean(axis=0)
         if new.iteration == 0:
             if math.isinf(value):
                 raise InputError("The warm start's loss on this data is not finite. Leave it out.")
@@ -91,6 +104,24 @@ class Descent(ABC):
     def precondition(self, state: State, vector: Floats) -> Floats:
         return self._preconditioner(state).solve(vector)
 
+    def proximal(self, state: State) -> Proximal | None:
+        return self._preconditioner(state).proximal if self.objective.is_sparse else None
+
+    def scaled(self, state: State, parameters: Floats, gradient: Floats) -> Floats:
+        """The preconditioned slope: a full step downhill subtracts it."""
+        if proximal := self.proximal(state):
+            return parameters - proximal.target(parameters, gradient)
+        return self.precondition(state, self.slope(parameters, gradient))
+
+    def slope_along(
+        self, state: State, parameters: Floats, gradient: Floats, scaled: Floats
+    ) -> Floats:
+        """The slope, with each coefficient on the side of 0 where a full step takes it."""
+        if not self.proximal(state):
+            return self.slope(parameters, gradient)
+        sides = np.sign(np.where(parameters == scaled, parameters, parameters - scaled))
+        return np.asarray((gradient + self.objective.l1 * sides) * (sides != 0))
+
     def slope(self, parameters: Floats, gradient: Floats) -> Floats:
         """The gradient of the whole objective, L1 term included."""
         if not self.objective.is_sparse:
@@ -104,6 +135,17 @@ class Descent(ABC):
         if self.objective.is_sparse:
             side = np.where(origin == 0, -np.sign(slope), np.sign(origin))
             result[:, :-1] *= (np.sign(result) == side)[:, :-1]
+        return result
+
+    def moved_proximally(
+        self, proximal: Proximal, origin: Floats, gradient: Floats, step: float, carried: Floats
+    ) -> Floats:
+        """`origin + step * (carried - scaled)`, as far as the L1 term's corners allow."""
+        result = proximal.target(origin, gradient - proximal.times(carried), step)
+        if carried.any() and self.line(origin, gradient, result, gradient).start_slope >= 0:
+            result = proximal.target(origin, gradient, step)
+        if self._shifts_classes:
+            return least_penalised(result, self.objective.l1, self.objective.l2)
         return result
 
     def line(self, origin: Floats, before: Floats, trial: Floats, after: Floats) -> Line:
@@ -124,7 +166,9 @@ class Descent(ABC):
         """Make the trial the answer and test it. True if the preconditioner has changed."""
         state.point, state.value, state.arrays["gradient"] = state.trial, value, gradient
         slope = self.slope(state.point, gradient)
-        self._measure(state, slope)
+        if state.iteration == 0:
+            self._rebuild(state)
+        self._measure(state)
         understated = state.numbers.get("understated", 1.0)
         looks_done = state.gradient_size * understated <= self._tol and self._tol > 0
         if not looks_done and state.iteration < state.numbers["next_refresh"]:
@@ -132,12 +176,15 @@ class Descent(ABC):
         # A small gradient is believed only under the curvature of this very point.
         rows = self._curvature.at(state.point)
         is_stale = self._curvature.has_changed(self._preconditioner(state).rows, rows)
+        wild_size = self._curvature.wild_gradient(slope, rows)
+        tails = self._unfinished_tails(state, wild_size)
+        is_stale = is_stale or self._needs_another_working_set(state, tails)
         if is_stale:
-            state.arrays["built_at"] = state.point
-            self._measure(state, slope)
+            self._rebuild(state, tails)
+            self._measure(state)
         state.numbers["next_refresh"] = state.iteration + self._refresh_interval(state)
-        size = max(state.gradient_size * understated, self._curvature.wild_gradient(slope, rows))
-        if size > self._tol or self._tol == 0:
+        size = max(state.gradient_size * understated, wild_size)
+        if size > self._tol or self._tol == 0 or self._awaits_zeros(state):
             return is_stale
         lasso_size = self._preconditioner(state).free_gradient_size(state.point, slope)
         if lasso_size <= self._tol:
@@ -146,17 +193,50 @@ class Descent(ABC):
             state.numbers["understated"] = lasso_size / max(state.gradient_size, math.ulp(1))
         return is_stale
 
-    def _measure(self, state: State, slope: Floats) -> None:
-        state.arrays["scaled"] = self.precondition(state, slope)
-        state.gradient_size = math.sqrt(max(0.0, dot(slope, state.arrays["scaled"])))
+    def _measure(self, state: State) -> None:
+        gradient = state.arrays["gradient"]
+        scaled = state.arrays["scaled"] = self.scaled(state, state.point, gradient)
+        slope = self.slope_along(state, state.point, gradient, scaled)
+        state.gradient_size = math.sqrt(max(0.0, dot(slope, scaled)))
+
+    def _awaits_zeros(self, state: State) -> bool:
+        """Whether another step would set a coefficient to exactly 0."""
+        ends_at_zero = (state.point != 0) & (state.point == state.arrays["scaled"])
+        return self.proximal(state) is not None and bool(ends_at_zero.any())
 
     def _preconditioner(self, state: State) -> Preconditioner:
-        # It follows from `built_at` alone, so a checkpoint need not hold it.
-        built_at = state.arrays["built_at"]
-        if self._built is None or self._built[0] is not built_at:
+        # It follows from these two alone, so a checkpoint need not hold it.
+        built_at, chosen = state.arrays["built_at"], state.arrays.get("working_set")
+        if self._built is None or self._built[0] is not built_at or self._built[1] is not chosen:
             self._built = None  # frees the old matrices first
-            self._built = built_at, Preconditioner(self._curvature, built_at)
-        return self._built[1]
+            self._built = built_at, chosen, Preconditioner(self._curvature, built_at, chosen)
+        return self._built[2]
+
+    def _rebuild(self, state: State, tails: Floats | None = None) -> None:
+        state.arrays["built_at"] = state.point
+        state.arrays.pop("working_set", None)
+        if (chosen := self._working_set(state) if tails is None else tails) is not None:
+            state.arrays["working_set"] = chosen
+
+    def _working_set(self, state: State) -> Floats | None:
+        return choose_working_set(self._curvature, state.point, state.arrays["gradient"])
+
+    def _unfinished_tails(self, state: State, wild_size: float) -> Floats | None:
+        """The wild columns as a working set, if all others are done. At rest they add no noise."""
+        wild = self.objective.wild
+        is_all_that_is_left = state.gradient_size <= max(self._tol, TAIL_GRADIENT) < wild_size
+        has_room = wild.sum() * len(state.point) <= MAX_COUPLED_PARAMETERS
+        if self.objective.is_sparse and is_all_that_is_left and has_room:
+            return np.broadcast_to(wild, state.point.shape).astype(float, order="C")
+        return None
+
+    def _needs_another_working_set(self, state: State, tails: Floats | None) -> bool:
+        if tails is not None:
+            return not np.array_equal(tails, state.arrays.get("working_set", ()))
+        if "working_set" not in state.arrays:
+            return self._working_set(state) is not None
+        is_free = (state.point != 0) | (np.abs(state.arrays["gradient"]) > self.objective.l1)
+        return not state.arrays["working_set"][is_free].all()
 
     def _refresh_interval(self, state: State) -> float:
         """Keeps refreshes to about the cost of the passes. Counted, not timed: runs repeat."""
@@ -174,13 +254,19 @@ class Descent(ABC):
         if state.stop or self._tol == 0 or idle <= max(PATIENCE, state.iteration / 4):
             return
         slope = self.slope(state.point, state.arrays["gradient"])
-        size = true_gradient_size(self._curvature, state.point, slope)
+        if self.objective.is_sparse:
+            self._rebuild(state)
+            self._measure(state)
+            fresh = self._preconditioner(state)
+            wild_size = self._curvature.wild_gradient(slope, fresh.rows)
+            size = max(state.gradient_size, wild_size, fresh.free_gradient_size(state.point, slope))
+        else:
+            size = true_gradient_size(self._curvature, state.point, slope)
         state.stop = "precision" if size <= PRECISION_LIMIT else "stalled"
 
 
 def true_gradient_size(curvature: Curvature, parameters: Floats, slope: Floats) -> float:
-    """The stopping test's measure, under a preconditioner built for these very parameters."""
+    """The stopping test's measure without L1, under a preconditioner built for this very point."""
     preconditioner = Preconditioner(curvature, parameters)
     whitened = math.sqrt(max(0.0, dot(slope, preconditioner.solve(slope))))
-    lasso_size = preconditioner.free_gradient_size(parameters, slope)
-    return max(whitened, lasso_size, curvature.wild_gradient(slope, preconditioner.rows))
+    return max(whitened, curvature.wild_gradient(slope, preconditioner.rows))

@@ -1,12 +1,20 @@
-"""L-BFGS that starts from the preconditioner. With an L1 term it is OWL-QN."""
+"""L-BFGS that starts from the preconditioner.
+
+With an L1 term it corrects a proximal Newton step, or is OWL-QN under a diagonal preconditioner.
+"""
 
 import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
+import numpy.typing as npt
 
 from gatewright.flows.solvers.descent import Descent
+from gatewright.flows.solvers.proximal import Proximal
 from gatewright.flows.solvers.state import State, dot
 from gatewright.kernels.logistic.problem import Floats
+
+Pair = tuple[Floats, Floats]
 
 HISTORY = 12
 # Very large models keep a shorter history than take more memory than this.
@@ -40,7 +48,11 @@ class Lbfgs(Descent):
             state.numbers.update(pairs=0, gain=min(1.0, 2 * state.numbers["gain"]))
         elif dot(move, change) > 0:
             self._remember(state, move, change)
-            if self.objective.is_sparse:
+            if proximal := self.proximal(state):
+                free = state.point != state.arrays["scaled"]
+                move, change = _within(proximal, free, move, change)
+                stiffness = dot(change, proximal.solve(change, free)) * (dot(move, change) > 0)
+            elif self.objective.is_sparse:
                 change = change * (move != 0)
                 stiffness = dot(change, self.precondition(state, change))
             else:
@@ -60,28 +72,57 @@ class Lbfgs(Descent):
         state.numbers["pairs"] = count
 
     def _aim(self, state: State) -> None:
-        slope = self.slope(state.point, state.arrays["gradient"])
-        direction = self._inverse_hessian_times(state, slope)
+        pairs = [
+            (state.arrays[f"move_{age}"], state.arrays[f"change_{age}"])
+            for age in range(int(state.numbers["pairs"]))
+        ]
+        if proximal := self.proximal(state):
+            self._aim_proximally(state, proximal, pairs)
+            return
+        slope, gain = self.slope(state.point, state.arrays["gradient"]), state.numbers["gain"]
+        if self.objective.is_sparse:
+            free = (state.point != 0) | (slope != 0)
+            pairs = [(move * free, change * free) for move, change in pairs]
+        direction = _two_loops(pairs, slope, lambda rest: gain * self.precondition(state, rest))
+        if direction is None:
+            direction = gain * state.arrays["scaled"]
         state.trial = self.moved(state.point, slope, -state.numbers["step"] * direction)
 
-    def _inverse_hessian_times(self, state: State, slope: Floats) -> Floats:
-        """The two-loop recursion, over the coefficients that the L1 term leaves free."""
-        pairs = []
-        free = (state.point != 0) | (slope != 0) if self.objective.is_sparse else None
-        for age in range(int(state.numbers["pairs"])):
-            move, change = state.arrays[f"move_{age}"], state.arrays[f"change_{age}"]
-            if free is not None:
-                move, change = move * free, change * free
-            if (bend := dot(move, change)) > 0:
-                pairs.append((move, change, bend))
-        if not pairs:
-            return state.numbers["gain"] * state.arrays["scaled"]
-        remainder = slope.copy()
-        shares = []
-        for move, change, bend in pairs:
-            shares.append(dot(move, remainder) / bend)
-            remainder -= shares[-1] * change
-        result = state.numbers["gain"] * self.precondition(state, remainder)
-        for (move, change, bend), share in zip(pairs[::-1], shares[::-1], strict=True):
-            result += (share - dot(change, result) / bend) * move
-        return np.asarray(result)
+    def _aim_proximally(self, state: State, proximal: Proximal, pairs: list[Pair]) -> None:
+        """The pairs correct the step of the coefficients that it leaves free."""
+        point, gradient, scaled = state.point, state.arrays["gradient"], state.arrays["scaled"]
+        free, gain = point != scaled, state.numbers["gain"]
+        slope = self.slope_along(state, point, gradient, scaled) * free
+        direction = _two_loops(
+            (_within(proximal, free, *pair) for pair in pairs),
+            slope,
+            lambda rest: gain * proximal.solve(rest, free),
+        )
+        correction = np.zeros(point.shape)
+        if direction is not None:
+            correction = proximal.solve(slope, free) - direction / gain
+        step = gain * state.numbers["step"]
+        state.trial = self.moved_proximally(proximal, point, gradient, step, correction)
+
+
+def _within(proximal: Proximal, free: npt.NDArray[np.bool_], move: Floats, change: Floats) -> Pair:
+    """A pair as it would have been, had only the free coefficients moved."""
+    return move * free, (change - proximal.times(move * ~free)) * free
+
+
+def _two_loops(
+    pairs: Iterable[Pair], slope: Floats, precondition: Callable[[Floats], Floats]
+) -> Floats | None:
+    """The inverse Hessian times the slope, or None if no pair is curved."""
+    curved = [(move, change, bend) for move, change in pairs if (bend := dot(move, change)) > 0]
+    if not curved:
+        return None
+    remainder = slope.copy()
+    shares = []
+    for move, change, bend in curved:
+        shares.append(dot(move, remainder) / bend)
+        remainder -= shares[-1] * change
+    result = precondition(remainder)
+    for (move, change, bend), share in zip(curved[::-1], shares[::-1], strict=True):
+        result += (share - dot(change, result) / bend) * move
+    return result

@@ -39,7 +39,7 @@ class Momentum(Descent):
         length = min(line.best_length, LONGEST)
         target = origin + length * (trial - origin)
         interpolates = self._is_parabola(line, value - numbers["origin_value"], value) and (
-            not self.objective.is_sparse or np.array_equal(np.sign(target), np.sign(trial))
+            not self.objective.is_sparse or _passes_no_zero(origin, trial, target)
         )
 
         if not descended and not interpolates:
@@ -56,7 +56,7 @@ class Momentum(Descent):
             if descended and not self.objective.is_sparse:
                 scaled = _between(arrays["origin_scaled"], arrays["scaled"], length)
             else:
-                scaled = self.precondition(state, self.slope(target, between))
+                scaled = self.scaled(state, target, between)
             self._aim(state, target, there, between, scaled)
         else:
             numbers["step"] *= max(length, 0.5)
@@ -82,21 +82,33 @@ class Momentum(Descent):
     ) -> None:
         """Update the velocity at a new origin, and set the trial along it."""
         arrays, numbers = state.arrays, state.numbers
-        slope = self.slope(origin, gradient)
+        proximal = self.proximal(state)
+        slope = self.slope_along(state, origin, gradient, scaled)
         energy = dot(slope, scaled)
         velocity = -scaled
         if has_velocity and numbers["energy"] > 0:
             momentum = (energy - dot(slope, arrays["origin_scaled"])) / numbers["energy"]
             carried = max(0.0, momentum) * arrays["velocity"]
-            if self.objective.is_sparse:
+            if self.objective.is_sparse and not proximal:
                 carried *= origin != 0
             if dot(slope, carried) < energy / 2:
                 velocity += carried
+        step = min(numbers["step"], 1e6)
+        if proximal:
+            state.trial = self.moved_proximally(proximal, origin, gradient, step, velocity + scaled)
+            velocity = (state.trial - origin) / step
+        else:
+            state.trial = self.moved(origin, slope, step * velocity)
         arrays.update(
             origin=origin, origin_gradient=gradient, origin_scaled=scaled, velocity=velocity
         )
-        numbers.update(origin_value=value, energy=energy, step=min(numbers["step"], 1e6))
-        state.trial = self.moved(origin, slope, numbers["step"] * velocity)
+        numbers.update(origin_value=value, energy=energy, step=step)
+
+
+def _passes_no_zero(origin: Floats, trial: Floats, target: Floats) -> bool:
+    """Whether the L1 term is linear along a line through these. The intercept is last."""
+    keeps_sides = (np.sign(target) == np.sign(trial)) & (origin * trial >= 0)
+    return bool(keeps_sides[:, :-1].all())
 
 
 def _between(start: Floats, end: Floats, length: float) -> Floats:

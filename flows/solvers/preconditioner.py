@@ -3,6 +3,9 @@
 Columns are of two sorts. *Coupled* ones get the true Hessian across all outputs: every column
 of a small model, and the wild ones of a large model. The rest get a dense matrix for each
 output, or one shared by all outputs, or a diagonal, as memory permits.
+
+With an L1 term the dense matrices are kept for proximal steps, not inverted. While few
+coefficients are free, a *working set* around them gets the true Hessian, and the others wait.
 """
 
 import math
@@ -14,6 +17,9 @@ import numpy.typing as npt
 from gatewright.flows.solvers.blas import Matrix, on_threads, shared_gram, weighted_gram
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature
 from gatewright.flows.solvers.inverse import Inverse
+from gatewright.flows.solvers.lasso import Quadratic
+from gatewright.flows.solvers.objective import Objective
+from gatewright.flows.solvers.proximal import Proximal
 from gatewright.kernels.logistic.problem import Floats
 
 Columns = npt.NDArray[np.intp]
@@ -22,6 +28,8 @@ Solve = Callable[[Floats], Floats]
 MAX_COUPLED_PARAMETERS = 1024
 MAX_DENSE_COLUMNS = 2049
 MAX_DENSE_VALUES = 1 << 26
+# These are float64, and each matrix has a factor beside it.
+MAX_LASSO_VALUES = 1 << 24
 # Added to the diagonal, so that collinear columns do not amplify the kernels' float32 noise.
 RIDGE = {"float64": 1e-7, "float32": 1e-5}
 LEAST_CURVATURE = 1e-14
@@ -29,10 +37,41 @@ LEAST_CURVATURE = 1e-14
 FLAT_ROW = 0.1
 # Classes share one matrix if their diagonals differ by less than this: the rms of the log ratios.
 ALIKE = 0.1
+# Fewer sampled rows than this for each coefficient of a working set misjudge its curvature.
+ROWS_PER_COEFFICIENT = 4
+SPARE_PLACES = 32
+# A working set with more non-zero coefficients than this share has no room to grow.
+CROWDED = 0.9
+
+
+def choose_working_set(curvature: Curvature, parameters: Floats, gradient: Floats) -> Floats | None:
+    """1 for the non-zero coefficients and those most pulled from 0, if a set is of use."""
+    objective, capacity = curvature.objective, MAX_COUPLED_PARAMETERS
+    if not objective.is_sparse or parameters.size <= capacity:
+        return None
+    if curvature.unseen.any():
+        capacity = min(capacity, len(curvature.values) // ROWS_PER_COEFFICIENT)
+    in_use = (parameters != 0) | ((objective.l1 == 0) & objective.varies)
+    free = int(np.sum(in_use | (np.abs(gradient) > objective.l1)))
+    # Letting coefficients in by turns is slower than a matrix for each class, but not a diagonal.
+    if free > capacity and (_has_room_for_lasso(objective) or in_use.sum() > CROWDED * capacity):
+        return None
+    pull = np.where(in_use, np.inf, np.abs(gradient) / np.maximum(objective.l1, 1e-300))
+    size = min(free + free // 2 + SPARE_PLACES, capacity)
+    chosen = np.zeros(parameters.shape)
+    chosen.flat[np.argsort(-pull, axis=None, kind="stable")[:size]] = 1
+    return chosen
+
+
+def _has_room_for_lasso(objective: Objective) -> bool:
+    outputs, width = objective.problem.shape
+    return width <= MAX_DENSE_COLUMNS and outputs * width**2 <= MAX_LASSO_VALUES
 
 
 class Preconditioner:
-    def __init__(self, curvature: Curvature, parameters: Floats) -> None:
+    def __init__(
+        self, curvature: Curvature, parameters: Floats, working_set: Floats | None = None
+    ) -> None:
         self._curvature = curvature
         self._objective = objective = curvature.objective
         self.rows: RowCurvature = curvature.at(parameters)
@@ -46,6 +85,18 @@ class Preconditioner:
         self._parts: list[tuple[Columns | slice, Solve]] = []
         self.operations = sample_rows * (len(coupled) * outputs) ** 2
         """Roughly what building another would cost."""
+        self._is_whole = len(rest) == 0 or working_set is not None
+        self.proximal: Proximal | None = None
+        """Takes the place of `solve` where there is one."""
+        if working_set is not None:
+            places = np.flatnonzero(working_set)
+            self.operations = sample_rows * (len(places) ** 2 + 8 * outputs * width)
+            self.proximal = Proximal(objective, [(places, self._whole_quadratic(places))])
+            return
+        if objective.is_sparse and _has_room_for_lasso(objective):
+            self.operations += outputs * len(rest) ** 2 * sample_rows // 2
+            self.proximal = self._proximal(coupled, rest)
+            return
         if len(coupled):
             self._parts.append((coupled, self._coupled(coupled)))
         if len(rest) == 0:
@@ -78,7 +129,7 @@ class Preconditioner:
 
         Between correlated columns lies a flat valley, whose slope a diagonal takes for none.
         """
-        if not self._objective.is_sparse:
+        if not self._objective.is_sparse or self._is_whole:
             return 0.0
         free = ((parameters != 0) | (slope != 0)) & self._objective.varies
         square = 0.0
@@ -91,9 +142,46 @@ class Preconditioner:
                 square += float(own @ Inverse(hessian, floor).times(own[None])[0])
         return math.sqrt(square)
 
+    def _proximal(self, coupled: Columns, rest: Columns) -> Proximal:
+        outputs, width = self._objective.problem.shape
+        places = np.arange(outputs * width).reshape(outputs, width)
+        blocks = []
+        if len(coupled):
+            together = places[:, coupled].ravel()
+            blocks.append((together, self._whole_quadratic(together)))
+        if len(rest):
+            gram = shared_gram if outputs == 1 else weighted_gram
+            by_class = on_threads(
+                lambda own: Quadratic(*self._class_hessian(rest, own, gram)), self.rows.variances.T
+            )
+            blocks += zip(places[:, rest], by_class, strict=True)
+        return Proximal(self._objective, blocks)
+
+    def _whole_quadratic(self, places: Columns) -> Quadratic:
+        """The true Hessian of these places among the flattened parameters, which ascend."""
+        curvature, means = self._curvature, self._class_means
+        outputs, columns = np.divmod(places, curvature.values.shape[1])
+        values = curvature.values[:, columns]
+        hessian = np.zeros((len(places), len(places)))
+        is_softmax = self._objective.problem.link == "softmax"
+        if is_softmax:
+            spread_out = self.rows.probabilities[:, outputs] * values
+            hessian -= shared_gram(spread_out, curvature.weights, np.float64)
+        for output, weights in enumerate(self._row_weights().T):
+            own = slice(*np.searchsorted(outputs, [output, output + 1]))
+            floor = self._floor(columns[own], means[output], RIDGE["float64"])
+            hessian[own, own] = shared_gram(values[:, own], weights, np.float64) + np.diag(floor)
+        if is_softmax and curvature.unseen.any():
+            # Unseen rows are level along a shift of all classes too, where the L1 term is not.
+            distinct, which = np.unique(columns, return_inverse=True)
+            unseen = shared_gram(curvature.values[:, distinct], curvature.unseen, np.float64)
+            shares = np.outer(means[outputs], means[outputs]) / means.sum()
+            hessian -= shares * unseen[np.ix_(which, which)]
+        return Quadratic(hessian)
+
     def _coupled_columns(self) -> Columns:
         outputs, width = self._objective.problem.shape
-        if self._objective.is_sparse:
+        if self._objective.is_sparse and not _has_room_for_lasso(self._objective):
             return np.arange(0)
         if outputs * width <= MAX_COUPLED_PARAMETERS:
             return np.arange(width)
@@ -106,8 +194,8 @@ class Preconditioner:
         if len(self._class_means) == 1:
             return True
         weights = (self._row_weights() / self._class_means).astype(np.float32)
-        diagonals = (weights.T @ np.square(self._curvature.values))[:, columns]
-        diagonals = diagonals + self._floor(columns, 1, RIDGE["float32"])
+        squares = (weights.T @ np.square(self._curvature.values))[:, columns]
+        diagonals = squares + self._floor(columns, 1, RIDGE["float32"])
         return bool(np.mean(np.log(diagonals / diagonals.mean(axis=0)) ** 2) > ALIKE**2)
 
     def _row_weights(self) -> Floats:
@@ -137,6 +225,12 @@ class Preconditioner:
         return lambda gradient: inverse.times(gradient.reshape(1, -1)).reshape(gradient.shape)
 
     def _dense(self, columns: Columns, variances: Floats, gram: Callable[..., Matrix]) -> Inverse:
+        return Inverse(*self._class_hessian(columns, variances, gram))
+
+    def _class_hessian(
+        self, columns: Columns, variances: Floats, gram: Callable[..., Matrix]
+    ) -> tuple[Matrix, Floats]:
+        """A matrix, and what to add to its diagonal."""
         curvature = self._curvature
         mean = variances.sum() + LEAST_CURVATURE
         is_flat = (variances < FLAT_ROW * mean * curvature.weights) & (curvature.unseen > 0)
@@ -144,7 +238,7 @@ class Preconditioner:
         hessian += np.float32(mean) * curvature.unseen_gram
         if len(columns) < len(hessian):
             hessian = hessian[np.ix_(columns, columns)]
-        return Inverse(hessian, self._floor(columns, mean, RIDGE["float32"]))
+        return hessian, self._floor(columns, mean, RIDGE["float32"])
 
     def _dense_by_class(self, columns: Columns) -> Solve:
         gram = shared_gram if len(self._class_means) == 1 else weighted_gram

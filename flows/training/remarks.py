@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from gatewright.flows.prediction.evaluation import Evaluation
 from gatewright.flows.solvers.bgd import ADVICE
+from gatewright.flows.solvers.preconditioner import MAX_COUPLED_PARAMETERS
 from gatewright.flows.solvers.state import STOP_REASONS
 from gatewright.flows.training.fit import Fit
 from gatewright.flows.training.settings import TrainSettings
@@ -17,10 +20,11 @@ def convergence_warning(fit: Fit, settings: TrainSettings) -> str | None:
     if settings.solver == "bgd" and last > first:
         return f"The loss rose from {first:.4g} to {last:.4g}: training is diverging. {ADVICE}"
     if not state.converged and settings.tol > 0:
+        is_large = np.count_nonzero(state.point) > MAX_COUPLED_PARAMETERS
         if settings.solver == "bgd":
             remedy = "Raise --iterations, or use the default --solver momentum."
-        elif settings.l1 and settings.solver == "momentum":
-            remedy = "Use the solver lbfgs, which is quicker on correlated columns, or raise --l2."
+        elif settings.l1 and settings.solver == "momentum" and is_large:
+            remedy = "Use --solver lbfgs, which is quicker on correlated columns, or raise --l2."
         elif state.stop == "iterations":
             remedy = "Raise --iterations or --l2."
         else:

@@ -124,14 +124,14 @@ def test_lasso_and_elastic_net_have_scikit_learns_zeros(solver, classes, ridge):
 
 @each_solver
 @pytest.mark.parametrize("difference", [1e-2, 1e-4])
-def test_a_lasso_on_nearly_equal_columns_converges_only_at_the_optimum(solver, difference):
+def test_a_lasso_on_nearly_equal_columns_converges_at_the_optimum(solver, difference):
     X, y = drawn(1000, 4, 2)
     X[:, 1] = X[:, 0] + difference * X[:, 1]
     X *= 1e6  # beside such values, the L1 term is negligible
     best = objective_of(*newton_optimum(X, y, 1e-3), X, y, 1e-3, l1=1e-3)
-    state = fit_here(X, y, solver=solver, l1=1e-3).state
-    if state.converged or difference == 1e-2:
-        assert (state.converged, state.value) == (True, pytest.approx(best, abs=1e-4))
+    fit = fit_here(X, y, solver=solver, l1=1e-3)
+    assert fit.state.converged
+    assert objective_of(fit.model.coef, fit.model.intercept, X, y, 1e-3, l1=1e-3) < best + 1e-6
 
 
 @each_solver

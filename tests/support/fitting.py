@@ -41,7 +41,7 @@ def objective_of(coef, intercept, X, y, l2, loss="softmax", l1=0.0):
         if len(coef) == 1:
             scores = np.column_stack([np.zeros(len(y)), scores])
         losses = logsumexp(scores - scores[np.arange(len(y)), y][:, None], axis=1)
-    return losses.mean() + l2 / 2 * (coef**2).sum() + l1 * np.abs(coef).sum()
+    return losses.mean() + (l2 / 2 * coef**2 + l1 * np.abs(coef)).sum()
 
 
 def newton_optimum(X, y, l2, start=None, steps=60):
@@ -74,4 +74,45 @@ def newton_optimum(X, y, l2, start=None, steps=60):
         while value(W - step) > value(W) + 1e-15:
             step /= 2
         W = W - step
+    return W[:, :-1], W[:, -1] - W[:, :-1] @ centre
+
+
+def lasso_optimum(X, y, l1, l2, start, loss="softmax", steps=60):
+    """Coefficients and intercepts under L1, by a barrier method on the full data from `start`.
+
+    It has no active set and no exact zeros: |w| is smoothed, less and less.
+    """
+    centre = np.median(X, axis=0)
+    Z = np.column_stack([X - centre, np.ones(len(y))])
+    W = np.column_stack([start.coef, start.intercept + start.coef @ centre])
+    outputs, width = W.shape
+    lasso, ridge = (np.append(np.broadcast_to(each, width - 1), 0) for each in (l1, l2))
+    targets = y[:, None] == (1 if outputs == 1 else np.arange(outputs))
+    is_softmax = loss == "softmax" and outputs > 1
+
+    def value(W, barrier):
+        root = np.hypot(barrier, lasso * W)
+        penalty = root - barrier * np.log1p(root / barrier) + ridge / 2 * W**2
+        return objective_of(W[:, :-1], W[:, -1], Z[:, :-1], y, 0, loss) + penalty.sum()
+
+    for barrier in 10.0 ** np.arange(-7, -13, -1):
+        for _ in range(steps):
+            P = softmax(Z @ W.T, axis=1) if is_softmax else expit(Z @ W.T)
+            root = np.hypot(barrier, lasso * W)
+            gradient = (P - targets).T @ Z / len(y) + (ridge + lasso**2 / (barrier + root)) * W
+            spread = (P[:, :, None] * Z[:, None, :]).reshape(len(y), -1) * is_softmax
+            hessian = -spread.T @ spread / len(y)
+            for k in range(outputs):
+                own = slice(k * width, (k + 1) * width)
+                hessian[own, own] = (Z.T * (P[:, k] * (1 - P[:, k]))) @ Z / len(y)
+            hessian += np.diag((ridge + lasso**2 * barrier / (root * (barrier + root))).ravel())
+            units = 1 / np.sqrt(hessian.diagonal() + 1e-300)
+            scaled = hessian * units * units[:, None] + 1e-12 * np.eye(len(units))
+            step = (units * np.linalg.solve(scaled, units * gradient.ravel())).reshape(W.shape)
+            before = value(W, barrier)
+            if np.vdot(step, gradient) < 1e-14:
+                break
+            while not value(W - step, barrier) <= before + 1e-15:
+                step /= 2
+            W = W - step
     return W[:, :-1], W[:, -1] - W[:, :-1] @ centre
