@@ -22,6 +22,7 @@ from gatewright.accel.worker.binding import card_count
 from gatewright.accel.worker.request import DeviceRequest
 from gatewright.flows.cluster.connection import Cluster, open_cluster
 from gatewright.flows.cluster.workers import InProcess, can_work_in_process
+from gatewright.flows.estimator_messages import errors_in_parameters, in_parameters
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.options import Compute, checked
 from gatewright.flows.terminal import TerminalMonitor
@@ -126,7 +127,11 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
         arrays = Arrays(X, indices, self._row_weights(y, sample_weight))
         monitor = TerminalMonitor() if self.verbose else Monitor()
-        with self._cluster(math.prod(X.shape)) as cluster, self._scratch() as folder:
+        with (
+            errors_in_parameters(),
+            self._cluster(math.prod(X.shape)) as cluster,
+            self._scratch() as folder,
+        ):
             dataset = monitor.stage(
                 "shard", lambda: write_dataset(arrays, folder, progress=monitor.progress)
             )
@@ -136,10 +141,9 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             fitted = monitor.stage("fit", lambda: fit(cluster, plan, monitor))
         self._keep(fitted, classes)
         for warning in [] if self.verbose else monitor.warnings:
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+            warnings.warn(in_parameters(warning), RuntimeWarning, stacklevel=2)
         if warning_text := convergence_warning(fitted, plan.settings):
-            text = warning_text.replace("--iterations", "max_iter").replace("--l2", "the penalty")
-            warnings.warn(text, ConvergenceWarning, stacklevel=2)
+            warnings.warn(in_parameters(warning_text), ConvergenceWarning, stacklevel=2)
         return self
 
     def decision_function(self, X: Any) -> Floats:

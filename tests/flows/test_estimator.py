@@ -87,6 +87,32 @@ def test_a_penalty_at_odds_with_its_ratio_is_refused(penalty, l1_ratio):
         LogisticRegression(penalty, l1_ratio=l1_ratio).fit(*drawn(100, 3, 2))
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"solver": "saga"}, "solver=saga: .*'lbfgs'"),
+        ({"solver": "bgd", "l1_ratio": 1}, "solver='bgd' has no L1 penalty"),
+        ({"tol": -1}, "tol=-1"),
+        ({"fit_intercept": "maybe"}, "fit_intercept=maybe"),
+        ({"n_jobs": 0}, "n_jobs=0"),
+    ],
+    ids=str,
+)
+def test_errors_name_parameters_and_no_flags(options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        LogisticRegression(**options).fit(*drawn(100, 3, 2))
+    assert "--" not in str(caught.value)
+
+
+def test_advice_on_the_data_names_no_flags():
+    X, y = drawn(100, 3, 2)
+    with pytest.raises(RuntimeError, match=r"solver='momentum'.*scale the features\.$"):
+        LogisticRegression(solver="bgd").fit(X * 1e25, y)
+    X[0, 0] = 9.97e36
+    with pytest.raises(ValueError, match="impute or drop them"):
+        LogisticRegression().fit(X, y)
+
+
 def test_in_a_pipeline_and_a_grid_search():
     X, y = datasets.load_wine(return_X_y=True)
     grid = {"logisticregression__C": [1e-4, 1.0]}
