@@ -29,8 +29,8 @@ SEGMENT_FEATURES = 2048
 # Hopper's copy engine pays where few groups run at once and lines have this many chunks.
 BULK_LINE_CHUNKS = 48
 SPAN_BYTES = 512 << 20
-# The stages, parts and lag that tuning tries.
-BUFFERINGS = ((2, 1, 0), (3, 1, 0), (3, 2, 0), (4, 2, 0), (5, 1, 1))
+# The stages and parts that tuning tries.
+BUFFERINGS = ((2, 1), (3, 1), (3, 2))
 
 # For devices that report 0.
 ASSUMED_LOCAL_BYTES = 16 << 10
@@ -52,7 +52,6 @@ class FusedTiles(NamedTuple):
     tile_rows: int
     stages: int
     parts: int = 1
-    lag: int = 0
     block_rows: int = 512
 
 
@@ -83,7 +82,7 @@ def gpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
     for warps, tile_rows, buffering in itertools.product(
         (max(1, usual_warps // 2), usual_warps, 2 * usual_warps),
         (32, 16),
-        BUFFERINGS if tensor_cores else ((1, 1, 0),),
+        BUFFERINGS if tensor_cores else ((1, 1),),
     ):
         for block_rows in (512, 1024, 2048) if warps == usual_warps else (512,):
             fused = FusedTiles(warps, tile_rows, *buffering, block_rows)
@@ -155,7 +154,7 @@ def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
 
 
 def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan:
-    warps, tile_rows, stages, parts, lag, block_rows = tiles
+    warps, tile_rows, stages, parts, block_rows = tiles
     features = round_up(problem.features, STEP)
     part_steps = math.ceil(features / STEP / parts)
     value_stride = _value_stride(problem, part_steps * STEP)
@@ -165,8 +164,8 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     local_bytes = CHUNK_BYTES * (
         stages * (tile_rows * value_stride + 1)
         + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
-        + problem.outputs * (coefficient_stride + (1 + lag) * residual_stride)
-        + (1 + lag) * min(warps, part_steps) * tile_rows * share_stride
+        + problem.outputs * (coefficient_stride + residual_stride)
+        + min(warps, part_steps) * tile_rows * share_stride
     )
     # Where few groups fit at once, little hides a group's start, so each stays for many blocks.
     fitting = _local_bytes(target) // local_bytes
@@ -184,7 +183,6 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
             "WARPS": warps,
             "TILE_ROWS": tile_rows,
             "PARTS": parts,
-            "LAG": lag,
             "STAGES": stages,
             "VALUE_STRIDE": value_stride,
             "COEFFICIENT_STRIDE": coefficient_stride,

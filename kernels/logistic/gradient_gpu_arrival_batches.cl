@@ -18,7 +18,7 @@ INLINE void end_of_part(__local Arrival *arrival) {
 // Waits for the `part`th part of the oldest tile, which is the `round`th to use its stage.
 INLINE void await_part(const int part, __local Arrival *arrival, uint round) {
     if (part == 0)
-        AWAIT_ALL_BATCHES_BUT(STAGES - 1 - 2 * LAG);
+        AWAIT_ALL_BATCHES_BUT(STAGES - 1);
     else
         AWAIT_ALL_BATCHES_BUT(STAGES - PARTS);
     barrier(CLK_LOCAL_MEM_FENCE);

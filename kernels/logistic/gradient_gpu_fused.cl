@@ -1,5 +1,5 @@
 // Loss and gradient in one read of the rows. A work-group takes each tile through the three steps
-// of gradient_gpu_tile_steps.cl in turn. With LAG, it works on three tiles at once.
+// of gradient_gpu_tile_steps.cl in turn.
 
 // What a work-group keeps from block to block.
 typedef struct {
@@ -19,56 +19,8 @@ typedef struct {
     float intercept_gradient[ITEM_OUTPUTS], loss;
 } BlockSums;
 
-#define RESIDUAL_CHUNKS (OUTPUTS * RESIDUAL_STRIDE)
-
-#if LAG
-
-// Between two barriers, the warps find the logits of one tile, the residuals of the one before, and
-// the gradient of the one before that. Shares and residuals alternate between two sides.
-INLINE void add_lagging_residuals(Group *group, int tile, int tiles, BlockSums *own) {
-    if (tile < 0 || tile >= tiles)
-        return;
-    const float3 outcome = store_residuals(
-        group->stages + (group->parts_done + tile) % STAGES, group->shares + tile % 2 * SHARES,
-        group->logit_unit, group->intercepts, own->intercept_gradient,
-        group->residual_lines + tile % 2 * RESIDUAL_CHUNKS, group->exchange);
-    own->loss += outcome.z * loss_of(outcome.xy);
-}
-
-INLINE void add_tiles(Group *group, int tiles, BlockSums *own) {
-    // Warps four apart share a tensor core, which one keeps busy while the other is at its softmax.
-    const bool residuals_first = WARP / 4 % 2;
-    for (int tile = 0; tile < tiles + 2; tile++) {
-        const uint number = group->parts_done + tile;
-        __local Stage *newest = group->stages + number % STAGES;
-        __local Stage *oldest = group->stages + (number + STAGES - 2) % STAGES;
-        if (tile < tiles)
-            await_part(0, &newest->arrival, number / STAGES);
-        if (residuals_first)
-            add_lagging_residuals(group, tile - 1, tiles, own);
-        if (tile < tiles) {
-            float4 logits[ROW_STEPS][OUTPUT_STEPS];
-            add_part_logits(0, newest->values, group->coefficients, logits);
-            if (has_turn(0, 0))
-                share_logits(logits, group->shares + tile % 2 * SHARES);
-        }
-        if (tile >= 2) {
-            Factors residuals[ROW_STEPS][OUTPUT_STEPS];
-            load_residuals(group->residual_lines + tile % 2 * RESIDUAL_CHUNKS, residuals);
-            add_part_gradient(0, oldest->values, residuals, own->gradient[0]);
-        }
-        if (!residuals_first)
-            add_lagging_residuals(group, tile - 1, tiles, own);
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (tile >= 2)
-            group->ahead = fetch_part(oldest, 0, group->ahead, group->source);
-    }
-    group->parts_done += tiles;
-}
-
-#else
-
-INLINE void add_tiles(Group *group, int tiles, BlockSums *own) {
+// NVIDIA's compiler needs `__private` written out, here and in `add_part_gradient`.
+INLINE void add_tiles(Group *group, int tiles, __private BlockSums *own) {
     for (int tile = 0; tile < tiles; tile++) {
         float4 logits[ROW_STEPS][OUTPUT_STEPS];
 #pragma unroll
@@ -102,16 +54,14 @@ INLINE void add_tiles(Group *group, int tiles, BlockSums *own) {
     }
 }
 
-#endif
-
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
 void gradient(__global const Chunk *values, __global const int *labels,
               __global const float *weights, __global const int2 *blocks, int block_count,
               __global const float *parameters, float scale, __global long *sums) {
     __local Stage stages[STAGES];
     __local Chunk coefficients[OUTPUTS * COEFFICIENT_STRIDE];
-    __local Chunk residual_lines[(1 + LAG) * RESIDUAL_CHUNKS];
-    __local Chunk shares[(1 + LAG) * SHARES * TILE_ROWS * SHARE_STRIDE];
+    __local Chunk residual_lines[OUTPUTS * RESIDUAL_STRIDE];
+    __local Chunk shares[SHARES * TILE_ROWS * SHARE_STRIDE];
     __local float exchange[ITEMS];
 
     Group group = {stages, coefficients, residual_lines, (__local LogitShare *)shares, exchange,

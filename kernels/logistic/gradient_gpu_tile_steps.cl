@@ -1,4 +1,4 @@
-// The steps of the kernels that read the rows once, for models that fit on a GPU's chip.
+// The steps of gradient_gpu_fused.cl, for models that fit on a GPU's chip.
 //
 // A work-group keeps the coefficients in local memory and a block's gradient in registers, with
 // the features dealt out among its warps. For each tile of rows, while later tiles arrive:
@@ -12,7 +12,6 @@
 //   TILE_ROWS   16 or 32
 //   PARTS       1, or 2 to cut tiles down the middle when two whole ones do not fit
 //   STAGES      parts in local memory at once; at least PARTS
-//   LAG         1 to take the three steps on three tiles at once, with one part and 4+ stages
 //   *_STRIDE    chunks from one line of a local array to the next
 
 #define ITEMS (32 * WARPS)
@@ -271,7 +270,7 @@ INLINE void load_residuals(__local const Chunk *residual_lines,
 
 INLINE void add_part_gradient(const int part, __local const Chunk *values,
                               Factors residuals[ROW_STEPS][OUTPUT_STEPS],
-                              float4 gradient[TURNS][OUTPUT_STEPS]) {
+                              __private float4 (*gradient)[OUTPUT_STEPS]) {
     values += WARP * STEP_VALUE_CHUNKS;
 #pragma unroll
     for (int turn = TURNS - 1; turn >= 0; turn--) {

@@ -50,8 +50,10 @@ def best():
 
 @pytest.fixture(scope="module")
 def names(best):
-    """The default tiles, then two others."""
-    return list(plan_choices(PROBLEM, best.target))[:3]
+    """The default tiles, then two others, of which the first sums in another order."""
+    default, *plans = plan_choices(PROBLEM, best.target).values()
+    others = [plan for plan in plans if plan.tiles["TILE_ROWS"] != default.tiles["TILE_ROWS"]]
+    return [plan.tiling for plan in (default, *others[:2])]
 
 
 def ignore(*_):

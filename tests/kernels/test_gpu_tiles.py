@@ -44,7 +44,7 @@ def assert_is_sound(plan, problem, target):
     assert plan.block_rows % plan.row_multiple == 0
     assert plan.padded_features >= problem.features
     if isinstance(plan, GpuPlan):
-        assert min(value for name, value in plan.tiles.items() if name != "LAG") > 0
+        assert min(plan.tiles.values()) > 0
         assert 0 < plan.local_bytes <= (target.local_bytes or 16 << 10)
         assert 0 < plan.group_items <= (target.max_group_items or 64)
     else:
