@@ -33,6 +33,8 @@ TAIL_GRADIENT = 1e-4
 PATIENCE = 20
 # A round trip to the workers takes about as long as this many operations.
 ROUND_TRIP_OPERATIONS = 3e8
+# A GPU or a cluster does a larger pass in the time that the reducer takes for this many.
+MOST_PASS_OPERATIONS = 2e9
 FIRST_REFRESH = 6
 
 
@@ -222,11 +224,13 @@ class Descent(ABC):
         return choose_working_set(self._curvature, state.point, state.arrays["gradient"])
 
     def _unfinished_tails(self, state: State, wild_size: float) -> Floats | None:
-        """The wild columns as a working set, if all others are done. At rest they add no noise."""
+        """The wild columns as a working set, if no other can gain. At rest they add no noise."""
         wild = self.objective.wild
-        is_all_that_is_left = state.gradient_size <= max(self._tol, TAIL_GRADIENT) < wild_size
+        limit = max(self._tol, TAIL_GRADIENT)
+        is_idle = state.iteration - state.numbers["last_progress"] > PATIENCE / 2
+        is_all_that_is_left = wild_size > limit and (state.gradient_size <= limit or is_idle)
         has_room = wild.sum() * len(state.point) <= MAX_COUPLED_PARAMETERS
-        if self.objective.is_sparse and is_all_that_is_left and has_room:
+        if is_all_that_is_left and has_room:
             return np.broadcast_to(wild, state.point.shape).astype(float, order="C")
         return None
 
@@ -240,8 +244,8 @@ class Descent(ABC):
 
     def _refresh_interval(self, state: State) -> float:
         """Keeps refreshes to about the cost of the passes. Counted, not timed: runs repeat."""
-        passing = 4 * self.objective.rows * state.point.size + ROUND_TRIP_OPERATIONS
-        balanced = self._preconditioner(state).operations / passing
+        passing = min(4 * self.objective.rows * state.point.size, MOST_PASS_OPERATIONS)
+        balanced = self._preconditioner(state).operations / (passing + ROUND_TRIP_OPERATIONS)
         return min(max(1, balanced), max(FIRST_REFRESH, 2 * state.iteration))
 
     def _stop_if_stalled(self, state: State) -> None:

@@ -6,6 +6,7 @@ output, or one shared by all outputs, or a diagonal, as memory permits.
 
 With an L1 term the dense matrices are kept for proximal steps, not inverted. While few
 coefficients are free, a *working set* around them gets the true Hessian, and the others wait.
+Without one, a working set is whole columns: the wild ones, once all others are done.
 """
 
 import math
@@ -88,6 +89,11 @@ class Preconditioner:
         self._is_whole = len(rest) == 0 or working_set is not None
         self.proximal: Proximal | None = None
         """Takes the place of `solve` where there is one."""
+        if working_set is not None and not objective.is_sparse:
+            columns = np.flatnonzero(working_set[0])
+            self.operations = sample_rows * (len(columns) * outputs) ** 2
+            self._parts.append((columns, self._coupled(columns)))
+            return
         if working_set is not None:
             places = np.flatnonzero(working_set)
             self.operations = sample_rows * (len(places) ** 2 + 8 * outputs * width)
@@ -117,7 +123,7 @@ class Preconditioner:
         # A softmax is flat along a shift of all its classes, and the ridge optimum has none.
         if self._centres_classes:
             gradient = gradient - gradient.mean(axis=0)
-        result = np.empty_like(gradient)
+        result = np.zeros_like(gradient)
         for columns, solve in self._parts:
             result[:, columns] = solve(gradient[:, columns])
         if self._centres_classes:

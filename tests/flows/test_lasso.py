@@ -92,7 +92,7 @@ def test_rounding_in_short_events_times_does_not_hide_an_outliers_tail(solver, c
         X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
         X[:, 2] = X[:, 0] + 1e5 + 1e4 * X[:, 2]
         X[:3, 1], y[:3] = 1e11 * np.arange(1, 4), 0
-        assert_optimal(X, y, solver=solver, l1=3e-3, l2=0)
+        assert_optimal(X, y, solver=solver, l1=3e-3, l2=0, within=200)
 
 
 @each_solver

@@ -9,6 +9,9 @@ from sklearn import datasets, linear_model
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from gatewright.flows.solvers import preconditioner
+from gatewright.flows.solvers.curvature import Curvature
+from gatewright.flows.solvers.descent import Descent
+from gatewright.flows.training import reducer
 from gatewright.storage.errors import InputError, RunError
 from support.fitting import drawn, fit_here, newton_optimum, objective_of
 
@@ -46,6 +49,45 @@ def test_unix_times_and_huge_outliers(solver, classes, size, labels):
     X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
     X[:3, 1], y[:3] = size * np.arange(1, 4), labels
     assert_optimal(fit_here(X, y, solver=solver), X, y)
+
+
+@each_solver
+def test_a_devices_rounding_does_not_hide_an_outliers_tail(solver, monkeypatch):
+    exact, random = reducer.decode, np.random.default_rng(0)
+
+    def rounded(sums, problem):
+        loss, gradient = exact(sums, problem)
+        noise = 2e-6 * random.normal(size=gradient.shape)
+        noise[:, 1] = 0  # Rounding is in proportion to a column's ordinary values.
+        return loss, gradient + noise
+
+    monkeypatch.setattr(reducer, "decode", rounded)
+    for seed in range(8):
+        X, y = drawn(200, 5, 2, seed)
+        X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
+        X[:, 2] = X[:, 0] + 1e5 + 1e4 * X[:, 2]
+        X[:3, 1], y[:3] = 1e11 * np.arange(1, 4), 0
+        fit = fit_here(X, y, solver=solver, device="reference")
+        reached = objective_of(fit.model.coef, fit.model.intercept, X, y, 1 / 200)
+        assert fit.state.converged
+        assert (
+            reached - objective_of(*newton_optimum(X, y, 1 / 200, fit.model), X, y, 1 / 200) < 1e-6
+        )
+
+
+def test_the_curvature_is_rarely_looked_at_however_large_the_data(monkeypatch):
+    at, looks = Curvature.at, []
+    monkeypatch.setattr(Curvature, "at", lambda *given: looks.append(1) or at(*given))
+    interval = Descent._refresh_interval
+
+    def as_if_on_a_billion_rows(self, state):
+        with monkeypatch.context() as patch:
+            patch.setattr(self.objective, "rows", 10**9)
+            return interval(self, state)
+
+    monkeypatch.setattr(Descent, "_refresh_interval", as_if_on_a_billion_rows)
+    fit_here(*drawn(3000, 784, 10), tol=0, iterations=40)
+    assert 2 < len(looks) < 16
 
 
 @each_solver
