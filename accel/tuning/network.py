@@ -53,7 +53,7 @@ def tune_network(
 
     with open_with({}) as default:
         expected = default.run(images)
-        trials = [Trial(DEFAULT, sum(_best_layer_seconds(default)[0].values()))]
+        shares, faults = {DEFAULT: 1.0}, {}
         winners, best_shares = dict.fromkeys(choices, DEFAULT), dict.fromkeys(choices, WORTHWHILE)
         names = list(dict.fromkeys(name for tiles in choices.values() for name in tiles))
         for done, name in enumerate(names):
@@ -63,9 +63,9 @@ def tune_network(
                     require_same(engine)
                     own, usual = _best_layer_seconds(engine, default)
             except DeviceError as error:
-                trials.append(Trial(name, fault=str(error)))
+                faults[name] = str(error)
                 continue
-            trials.append(Trial(name, sum(own.values())))
+            shares[name] = sum(own.values()) / sum(usual.values())
             own, usual = (_by_shape(seconds, shapes) for seconds in (own, usual))
             for shape, tiles in choices.items():
                 if name in tiles and own[shape] / usual[shape] < best_shares[shape]:
@@ -77,6 +77,8 @@ def tune_network(
             final = best_seconds(race, FINAL_ROUNDS)
     if final["tuned"] >= final[DEFAULT]:
         winners = dict.fromkeys(choices, DEFAULT)
+    seconds = {name: share * final[DEFAULT] for name, share in shares.items()}
+    trials = [Trial(name, seconds.get(name), faults.get(name)) for name in (DEFAULT, *names)]
     title = f"{len(shapes):,} convolutions of {len(choices):,} shapes, {batch:,} images at a time"
     return Tuning(title, trials, winners, final[DEFAULT], min(final.values()))
 
