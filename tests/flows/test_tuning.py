@@ -120,6 +120,7 @@ def test_a_damaged_or_stale_store_is_ignored(best, names, monkeypatch):
     assert read_winners(best.device, GRADIENTS) == {SHAPE: names[2]}
 
 
+@pytest.mark.slow
 def test_a_job_agrees_on_tiles_and_keeps_them_when_resumed(best, names, folder, tmp_path):
     def kernels(run):
         return {worker["kernel"].partition(" on a ")[0] for worker in inspect(run)["workers"]}
@@ -178,6 +179,7 @@ def test_a_network_takes_its_stored_tiles_and_gives_the_same_bits(best, monkeypa
     assert len(set(programs) - usual) == 1
 
 
+@pytest.mark.slow
 def test_a_tile_that_changes_a_networks_output_is_rejected(best, monkeypatch):
     network, build = two_convolutions().network(), best.kernel
     tiles = tile_choices(network.layers[0], best.target)
@@ -205,6 +207,7 @@ def test_the_command_tunes_a_dataset_and_training_follows(tmp_path):
     assert inspect(tmp_path / "run")["workers"][0]["kernel"].startswith(tuning["winners"][SHAPE])
 
 
+@pytest.mark.slow
 def test_the_command_tunes_a_model(best, tmp_path):
     ended = gatewright("tune", TinyModel(tmp_path / "tiny.onnx").path, "--batch-size", 2)
     assert ended.returncode == 0, ended.stderr
