@@ -14,7 +14,15 @@ import pytest
 from gatewright.flows import InputError, RunError
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
-from support.cluster import GATEWRIGHT, Nodes, free_port, is_running, listening_hosts, wait_until
+from support.cluster import (
+    GATEWRIGHT,
+    Nodes,
+    await_newcomer,
+    free_port,
+    is_running,
+    listening_hosts,
+    wait_until,
+)
 from support.jobs import InferenceJob, TrainingJob
 
 TIMEOUT = 4
@@ -58,19 +66,17 @@ def jobs_on(nodes):
 def test_a_killed_worker_is_restarted_by_its_nanny_and_rejoins(job, nodes, tmp_path):
     before = nodes.workers(2)
     address, victim = next(iter(before.items()))
+    newcomers = []
 
     def restarted():
-        wait_until(lambda: address not in nodes.client.nthreads())
-        nodes.workers(2)
-        wait_until(lambda: sum(jobs_on(nodes).values()) == 2)
-        time.sleep(2)
+        newcomers.append(await_newcomer(nodes, before))
 
     result = job.run(
         tmp_path, {job.early: lambda: os.kill(victim, signal.SIGKILL), job.later: restarted}
     )
     assert job.stored(tmp_path) == job.expected
     assert any(address in warning and "out of the job" in warning for warning in result.warnings)
-    assert len(result.devices) == 3
+    assert newcomers[0]()
 
 
 def test_a_worker_restarted_at_the_same_address_rejoins(training, tmp_path):
@@ -127,26 +133,19 @@ def test_a_frozen_worker_is_left_behind(job, nodes, tmp_path):
 
 
 def test_a_stock_worker_added_midway_gets_work(job, nodes, tmp_path):
-    nodes.workers(2)
+    before = nodes.workers(2)
     added = []
 
     def add():
         added.append(nodes.start_stock_worker())
-        nodes.workers(3)
-        opened = "gatewright"
-        wait_until(
-            lambda: all(
-                nodes.client.run(lambda dask_worker: opened in dask_worker.extensions).values()
-            )
-        )
-        time.sleep(3)
+        added.append(await_newcomer(nodes, before))
 
     try:
-        result = job.run(tmp_path, {job.early: add})
+        job.run(tmp_path, {job.early: add})
+        assert added[1]()
     finally:
         added[0].kill()
     assert job.stored(tmp_path) == job.expected
-    assert len(result.devices) == 3
 
 
 def on_the_task(nodes, address, change):

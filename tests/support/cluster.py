@@ -105,6 +105,26 @@ class Nodes(Processes):
         super().close()
 
 
+def await_newcomer(nodes, known):
+    """Wait until a new worker has the job open. Returns a function that says if it has worked."""
+    (address,) = wait_until(lambda: nodes.client.nthreads().keys() - known.keys())
+
+    def watch(dask_worker):
+        service = dask_worker.extensions.get("gatewright")
+        if not service or not any(job.task for job in service.jobs.values()):
+            return False
+        call, service.methods = service._call, set()
+        service._call = lambda *given: service.methods.add(given[1]) or call(*given)
+        return True
+
+    def has_worked(dask_worker):
+        return bool(dask_worker.extensions["gatewright"].methods & {"sums", "infer"})
+
+    wait_until(lambda: nodes.client.run(watch, workers=[address])[address])
+    time.sleep(0.5)  # for its answer to reach the driver
+    return lambda: nodes.client.run(has_worked, workers=[address])[address]
+
+
 class Interfering(Monitor):
     """Calls `actions[n]` once, when the stage has come as far as n."""
 
