@@ -40,8 +40,9 @@ class Runtime:
         if self.device.kind == "fpga-emu":  # `channel` is a keyword of Intel's FPGA dialect
             program_text = f"#define channel channel_\n{program_text}"
         if program_text not in self._programs:
-            with self.explaining(f"build the kernel '{name}'"), warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
+            # The filter stays: undoing it safely would hold other threads up for a whole build.
+            warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
+            with self.explaining(f"build the kernel '{name}'"):
                 self._programs[program_text] = self._built(program_text)
         return cl.Kernel(self._programs[program_text], name)
 

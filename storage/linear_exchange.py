@@ -4,13 +4,13 @@ Both take rows as they are in the source, so `--divide-by` is folded into the co
 """
 
 import json
-import warnings
 
 import numpy as np
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.linear_model import LinearModel
 from gatewright.storage.locations import Location
+from gatewright.storage.quiet import ignoring
 from gatewright.storage.tables.schema import Label, Schema
 from gatewright.storage.tables.table import numbered_columns
 
@@ -92,7 +92,7 @@ def inaccel_bytes(model: LinearModel) -> bytes:
 def read_inaccel_weights(file: Location) -> LinearModel:
     """One-vs-rest weights for the classes 0, 1 and so on."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # an empty file is refused below
+        with ignoring():  # an empty file is refused below
             text = file.read_bytes().decode("utf-8-sig")
             lines = [line.strip().removesuffix(",") for line in text.splitlines()]
             # Taken for a comment, a line that starts with #DIV/0! would renumber the classes.

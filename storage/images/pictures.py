@@ -1,7 +1,6 @@
 """One image file or array in, one framed rectangle of bytes out."""
 
 import struct
-import warnings
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from gatewright.storage.images.framing import MODES, Framing, Size
 from gatewright.storage.images.pipecnn import PipeCNNFraming
+from gatewright.storage.quiet import ignoring
 
 Bytes = NDArray[np.uint8]
 
@@ -67,10 +67,7 @@ def reframe(pixels: Bytes, framing: Framing) -> Bytes:
 def size_of(file: Path) -> Size | None:
     """The upright size from the file's header, or None if it has none."""
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=_installed_formats()) as picture,
-        ):
+        with ignoring(), Image.open(file, formats=_installed_formats()) as picture:
             return _upright_size(picture)
     except Exception:  # noqa: BLE001 - `decode` says what is wrong with it
         return None

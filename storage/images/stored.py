@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from gatewright.storage.images.portions import Chunk, Errors, StoredRows, Writte
 from gatewright.storage.images.records import Record, read_record
 from gatewright.storage.locations import Location
 from gatewright.storage.outputs import check_output_folder, writing_folder
+from gatewright.storage.quiet import ignoring
 
 MANIFEST = "gatewright-images.json"
 INDEX = "index.json"
@@ -147,7 +147,7 @@ def write_image_set(
             if progress is not None:
                 progress(min(start + rows, images.count), images.count)
         # With the array listed in the group, zarr's readers do not warn about the other files.
-        with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):
+        with ignoring(ZarrUserWarning):
             zarr.consolidate_metadata(folder.zarr_store())
         index = json.dumps({"names": images.names, "labels": labels, "errors": errors}).encode()
         (folder / INDEX).write_bytes(index)

@@ -1,7 +1,6 @@
 """Writing shards as zarr arrays, and summing up what they hold."""
 
 import os
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ from zarr.errors import ZarrUserWarning
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
+from gatewright.storage.quiet import ignoring
 from gatewright.storage.tables.dataset import LABELS, ROWS, WEIGHTS, Shard
 from gatewright.storage.tables.limits import MAX_SHARD_BYTES, MAX_SHARDS
 from gatewright.storage.tables.manifest import ColumnStatistics, ShardRecord
@@ -108,7 +108,7 @@ def _create_arrays(folder: Location, first: Shard, rows: int) -> list[Any]:
         if values is not None
     ]
     # With the arrays listed in the group, zarr's readers do not warn about the manifest's file.
-    with warnings.catch_warnings(action="ignore", category=ZarrUserWarning):
+    with ignoring(ZarrUserWarning):
         zarr.consolidate_metadata(store)
     return arrays
 
