@@ -76,10 +76,19 @@ class Service:
         return gatewright(*arguments, folder=self.folder, env=self.env)
 
     def get(self, path):
-        return self.api.get(path).raise_for_status().json()
+        return self._request("GET", path)
 
     def post(self, path, **body):
-        return self.api.post(path, json=body).raise_for_status().json()
+        return self._request("POST", path, json=body)
+
+    def _request(self, method, path, **options):
+        """Prefect answers 503 while its database is busy, and its own clients then ask again."""
+
+        def answer():
+            response = self.api.request(method, path, **options)
+            return None if response.status_code == httpx.codes.SERVICE_UNAVAILABLE else response
+
+        return eventually(answer, 10).raise_for_status().json()
 
     def deployment(self, name):
         return self.get(f"/deployments/name/gatewright-{name}/{name}")
