@@ -14,6 +14,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Whatever this machine has been tuned to stays out of the tests.
 os.environ["GATEWRIGHT_TUNING"] = str(Path(__file__).with_name("nothing-tuned"))
+# Idle BLAS threads otherwise spin, on the core that the other test process needs.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 
 def pytest_generate_tests(metafunc):

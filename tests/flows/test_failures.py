@@ -63,6 +63,7 @@ def jobs_on(nodes):
     return nodes.client.run(lambda dask_worker: len(dask_worker.extensions["gatewright"].jobs))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_restarted_by_its_nanny_and_rejoins(job, nodes, tmp_path):
     before = nodes.workers(2)
     address, victim = next(iter(before.items()))
@@ -79,6 +80,7 @@ def test_a_killed_worker_is_restarted_by_its_nanny_and_rejoins(job, nodes, tmp_p
     assert newcomers[0]()
 
 
+@pytest.mark.slow
 def test_a_worker_restarted_at_the_same_address_rejoins(training, tmp_path):
     own = Nodes(tmp_path)
     fixed_port = ("--worker-port", free_port())
@@ -355,15 +357,9 @@ def test_every_solver_resumes_from_any_iteration(training, nodes, tmp_path, solv
     assert len(resumed.history) == 13
 
 
-@pytest.mark.parametrize(
-    ("lost", "how"),
-    [
-        ("scheduler", signal.SIGKILL),
-        pytest.param("scheduler", signal.SIGSTOP, marks=pytest.mark.slow),
-        pytest.param("workers", signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param("workers", signal.SIGSTOP, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("lost", ["scheduler", "workers"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_losing_the_cluster_is_a_plain_error_with_a_checkpoint(job, nodes, tmp_path, lost, how):
     doomed = Nodes(tmp_path)
     struck = []

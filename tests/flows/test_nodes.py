@@ -45,6 +45,7 @@ def expected():
     return train(X, Y, workers=1, progress=False).coef
 
 
+@pytest.mark.slow
 def test_a_cluster_under_tls(processes, tmp_path, expected, monkeypatch):
     assert gatewright("certificates", tmp_path / "tls").returncode == 0
     assert stat.S_IMODE((tmp_path / "tls/key.pem").stat().st_mode) == 0o600
@@ -206,6 +207,7 @@ def bucket(processes, tmp_path, monkeypatch):
     return store
 
 
+@pytest.mark.slow
 def test_datasets_runs_and_predictions_on_s3(bucket, expected, monkeypatch):
     shard((X, Y), "s3://bucket/data.zarr", progress=False)
 

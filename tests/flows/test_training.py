@@ -262,6 +262,7 @@ def test_scikit_learns_results_on_public_files(train, public_data, name, right, 
     assert result.train_evaluation.log_loss == pytest.approx(log_loss, abs=2e-6)
 
 
+@pytest.mark.slow
 def test_fashion_mnist(train, tmp_path):
     require(FASHION.is_dir(), "Debian's dataset-fashion-mnist is not installed")
     images, labels = "{}-images-idx3-ubyte.gz", "{}-labels-idx1-ubyte.gz"

@@ -186,6 +186,7 @@ def test_seeded_random_convolutions_and_pools(runtime):
 
 
 @pytest.mark.parametrize("is_gpu", [False, True])
+@pytest.mark.slow
 def test_no_stray_access_or_race_under_oclgrind(tmp_path, is_gpu):
     code = f"""
 from support import byte_kernels as cases

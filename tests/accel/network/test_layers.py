@@ -38,6 +38,7 @@ def test_a_device_that_reports_only_zeros_computes_the_same(first_runtime):
         assert_layers_agree(silent, case())
 
 
+@pytest.mark.slow
 def test_every_gpu_tile_gives_the_same_bits(first_runtime, monkeypatch):
     if first_runtime.device.runtime.startswith("PoCL 5"):
         pytest.skip("PoCL 5's optimiser breaks this kernel, which the product never gives it")
@@ -82,6 +83,7 @@ def test_softmax_survives_large_values_and_a_long_sum_keeps_its_digits(runtime):
 
 
 @pytest.mark.parametrize("is_gpu", [False, True])
+@pytest.mark.slow
 def test_no_stray_access_or_race_under_oclgrind(tmp_path, is_gpu):
     code = f"""
 from gatewright.kernels.network.opencl import tiles

@@ -39,6 +39,7 @@ def made(common, tiny, tmp_path_factory):
     return folder, pixels, quantize(tiny.path, folder / "photos", folder / "tiny.int8", **options)
 
 
+@pytest.mark.slow
 def test_the_report_is_what_infer_then_gives_on_the_held_out_images(made, common, tiny):
     folder, pixels, result = made
     assert (result.calibration_images, result.checked_images, result.failed) == (40, 39, 1)

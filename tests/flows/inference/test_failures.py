@@ -63,6 +63,7 @@ def test_workers_that_are_killed_or_frozen_cost_no_row(
     wait_until(lambda: all(map(is_gone, decoders)), 10)
 
 
+@pytest.mark.slow
 def test_a_killed_driver_leaves_nothing_running_and_resumes(tiny, photos, long_list, tmp_path):
     out, scratch = tmp_path / "out.csv", tmp_path / "scratch"
     scratch.mkdir()

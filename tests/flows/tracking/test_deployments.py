@@ -110,6 +110,7 @@ def cancel_promptly(service, run, idle_processes):
     eventually(lambda: "Retry continues" in run.log(), 30)
 
 
+@pytest.mark.slow
 def test_cancel_keeps_a_checkpoint_and_retry_gives_the_same_model(service, tmp_path):
     data, _ = write_digit_tables(tmp_path)
     settings = {"solver": "bgd", "tol": 0, "iterations": 800}

@@ -12,6 +12,7 @@ from support.prefect_service import PASSWORD, environment, eventually, gatewrigh
 ENDLESS = {"solver": "bgd", "tol": 0, "iterations": 10_000_000}
 
 
+@pytest.mark.slow
 def test_the_server_is_private_and_quiet(service):
     assert service.url.startswith("http://127.0.0.1:")
     assert httpx.post(f"{service.url}/api/flows/filter", trust_env=False).status_code == 401

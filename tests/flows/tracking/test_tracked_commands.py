@@ -20,6 +20,7 @@ from support.cluster import GATEWRIGHT
 from support.prefect_service import PASSWORD, environment, eventually, gatewright
 
 
+@pytest.mark.slow
 def test_a_thousand_odd_classes_stay_readable_text_and_json_stays_clean(service):
     """Every class is told apart by its own bits, but for two that share theirs."""
     labels = [f"class {number}" for number in range(998)] + ["<b>&$x^{$", "[a](b)|`c`"]
@@ -48,6 +49,7 @@ def test_a_thousand_odd_classes_stay_readable_text_and_json_stays_clean(service)
     assert int(svg.get("width")) < 1000
 
 
+@pytest.mark.slow
 def test_a_mistake_reads_as_it_does_without_prefect(service):
     (service.folder / "unlabelled.csv").write_text("a,b\n1,0\n2,1\n")
     tracked = service.command("shard", "unlabelled.csv", "dataset")
