@@ -194,6 +194,7 @@ def bucket(processes, tmp_path, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     store = fsspec.filesystem("s3", skip_instance_cache=True)
+    store.clear_instance_cache()  # A remembered client would call an earlier test's server.
 
     def is_ready():
         try:
