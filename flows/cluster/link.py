@@ -74,9 +74,8 @@ class Link:
             )
         self._is_installed = True
         try:
-            comm = await asyncio.wait_for(
-                self._client.rpc.connect(self.address), DIRECT_CONNECTION_SECONDS
-            )
+            async with asyncio.timeout(DIRECT_CONNECTION_SECONDS):
+                comm = await self._client.rpc.connect(self.address)
         except (OSError, TimeoutError):
             return  # The scheduler relays, as behind a tunnel or in Kubernetes.
         self._client.rpc.reuse(self.address, comm)
@@ -117,7 +116,8 @@ class Link:
         self.drop("the job ended")
         if self._is_installed:
             try:
-                await asyncio.wait_for(self._send("close", ()), 1)
+                async with asyncio.timeout(1):
+                    await self._send("close", ())
             except (OSError, TimeoutError):
                 return
 

@@ -234,7 +234,8 @@ class Pool:
         while misses < PINGS_PER_TIMEOUT:
             pause = min(1, interval) if self._started else 2 * POLL_SECONDS
             try:
-                self._adopt(await asyncio.wait_for(self._list_workers(), interval))
+                async with asyncio.timeout(interval):
+                    self._adopt(await self._list_workers())
                 misses = 0
             except TimeoutError:
                 misses, pause = misses + 1, 0

@@ -116,8 +116,11 @@ async def _await_scheduler(address: str, security: Security | None) -> None:
     arguments = {} if security is None else security.get_connection_args("worker")
     patience = TIMEOUTS_TO_JOIN * silence_timeout()
     try:
-        async with rpc(address, connection_args=arguments, timeout=patience) as scheduler:
-            await asyncio.wait_for(scheduler.identity(), patience)
+        async with (
+            rpc(address, connection_args=arguments, timeout=patience) as scheduler,
+            asyncio.timeout(patience),
+        ):
+            await scheduler.identity()
     except (OSError, ValueError) as error:
         raise unreachable(address, error) from error
 

@@ -1,5 +1,6 @@
 """Real processes are killed, frozen and added. The result must not change by a bit."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -11,7 +12,11 @@ import numpy as np
 import psutil
 import pytest
 
+from gatewright.accel.worker.request import DeviceRequest
 from gatewright.flows import InputError, RunError
+from gatewright.flows.cluster.connection import Cluster
+from gatewright.flows.cluster.pool import Pool
+from gatewright.flows.monitor import Monitor
 from gatewright.storage.checkpoints import read_checkpoint
 from gatewright.storage.locations import Location
 from support.cluster import (
@@ -264,6 +269,27 @@ def buffers_on(nodes):
         return sum(dask_worker.extensions["gatewright"]._bound._held.values())
 
     return nodes.client.run(held)
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_job_that_ends_as_the_scheduler_answers_stops_asking(nodes, monkeypatch, turns):
+    """The end comes a few turns of the event loop after the answer."""
+    nodes.workers(2)
+    endings = []
+
+    async def end_later():
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await pool._end()
+
+    async def answer():
+        endings.append(asyncio.ensure_future(end_later()))
+        return {}
+
+    with Pool(Cluster(nodes.client, DeviceRequest("auto")), Monitor(), type) as pool:
+        monkeypatch.setattr(pool, "_list_workers", answer)
+        wait_until(lambda: endings and not pool._background, 10)
+    assert len(endings) == 1
 
 
 def test_a_killed_driver_frees_the_workers_and_resumes(training, nodes, processes, tmp_path):
