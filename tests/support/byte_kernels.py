@@ -49,6 +49,8 @@ def other_layers():
         net.convolve(x, 19, window((3, 2), (2, 1), (2, 0, 1, 3), 2), groups=19, mode=mode)
     whole = net.gather(x, 0, range(16))
     net.convolve(whole, 16, window(3, pad=(1, 2, 1, 2), dilation=(1, 2)), groups=16, residual=whole)
+    for stride in (1, 2):
+        net.convolve(whole, 16, window(3, stride, (1, 1, 1, 1)), groups=16)
     net.max_pool(x, window(3, 2, (0, 0, 1, 1)))
     net.mean(x, window(3, 2, (1, 1, 0, 0)), ceil=True)
     net.normalize(x, 4, 3)

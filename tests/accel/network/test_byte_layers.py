@@ -185,6 +185,16 @@ def test_seeded_random_convolutions_and_pools(runtime):
         assert_same_bytes(runtime, network, count=pick(1, 4)[0])
 
 
+@pytest.mark.parametrize("shape", [(48, 1, 1), (16, 2, 9), (32, 8, 3)])
+def test_3x3_depthwise_windows_with_any_step_and_margin(runtime, shape):
+    net, channels = RandomBytes(shape), shape[0]
+    for strides in ((1, 1), (2, 2), (3, 1), (1, 3)):
+        for pads in ((1, 1, 1, 1), (0, 0, 2, 2), (4, 3, 0, 4)):
+            net.convolve(net.input, channels, window(3, strides, pads), groups=channels)
+    last = net.convolve(net.input, channels, window(3, 1, (2, 1, 2, 1), (2, 1)), groups=channels)
+    assert_same_bytes(runtime, net.finish(last))
+
+
 @pytest.mark.parametrize("is_gpu", [False, True])
 @pytest.mark.slow
 def test_no_stray_access_or_race_under_oclgrind(tmp_path, is_gpu):

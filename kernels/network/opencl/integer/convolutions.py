@@ -68,7 +68,8 @@ def convolution_launches(
     layer: ByteConvolution, input_shape: Shape, target: Target, batch_size: int
 ) -> Iterator[Launch]:
     if is_depthwise(layer):
-        yield _depthwise(layer, input_shape, target)
+        launch = _depthwise_3x3 if _is_usual_on_cpu(layer, target) else _depthwise
+        yield launch(layer, input_shape, target)
         return
     rows = weights.filter_rows(layer, _groups_to_merge(layer, target))
     filters = padded(rows, tiles.unit_bytes(target)).reshape(*rows.shape[:2], -1)
@@ -234,6 +235,38 @@ def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> La
         _rescaling_argument(layer),
         by_value(layer.padding),
     )
+
+
+def _is_usual_on_cpu(layer: ByteConvolution, target: Target) -> bool:
+    """Whether depthwise_3x3_cpu.cl takes this depthwise layer."""
+    window = layer.window
+    slides = window.size == (3, 3) and window.strides[1] <= 2 and window.dilations[1] == 1
+    is_plain = isinstance(layer.rescaling, Requantization) and len(layer.inputs) == 1
+    fills_vectors = layer.groups % tiles.cpu_lanes(target) == 0
+    return not target.is_gpu and slides and is_plain and fills_vectors and not _wraps(layer)
+
+
+def _depthwise_3x3(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:
+    width = tiles.cpu_lanes(target)
+    program = integer_program(
+        replace(target, vector_floats=width),
+        _quads_file(target),
+        "depthwise_3x3_cpu.cl",
+        WRAPS=False,
+    )
+    columns = padded(layer.weights[:, 0].swapaxes(1, 2), 4).reshape(1, layer.groups, -1)
+    arguments = (
+        Tensor(layer.inputs[0]),
+        weights.cpu_panels(columns, width),
+        weights.scales(layer, layer.bias, 1, width, width),
+        Tensor(layer.output),
+        window_argument(layer.window, input_shape, layer.shape),
+        _rescaling_argument(layer),
+        by_value(layer.groups),
+        by_value(layer.padding),
+    )
+    lines = layer.shape[1]
+    return Launch(program, "byte_depthwise_3x3", arguments, (1,), lambda images: (images * lines,))
 
 
 def _wraps(layer: ByteConvolution) -> bool:

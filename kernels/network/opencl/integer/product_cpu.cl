@@ -21,7 +21,7 @@ INLINE void accumulate(ints sums[TILE_PIXELS][TILE_VECTORS],
         FOR_TILE_VECTORS(v) row[v] = weights[k * TILE_VECTORS + v];
         fetch_line(upcoming + k * LINE_BYTES);
         FOR_TILE_PIXELS(p) {
-            const uint values = ((global const uint *)patches[p])[k];
+            const uints values = ((global const uint *)patches[p])[k];
             FOR_TILE_VECTORS(v) sums[p][v] = add_products(sums[p][v], values, row[v]);
         }
     }

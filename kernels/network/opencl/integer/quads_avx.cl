@@ -23,10 +23,10 @@ INLINE uints unsigned_high_bytes(uints pairs)
     return high;
 }
 
-INLINE ints add_products(ints sums, uint values, ints weights)
+INLINE ints add_products(ints sums, uints values, ints weights)
 {
-    const uints spread = values, quads = as_uints(weights);
-    const uints even = multiply_pairs(spread & 0x00ff00ffu, signed_high_bytes(quads << 8));
-    const uints odd = multiply_pairs(unsigned_high_bytes(spread), signed_high_bytes(quads));
+    const uints quads = as_uints(weights);
+    const uints even = multiply_pairs(values & 0x00ff00ffu, signed_high_bytes(quads << 8));
+    const uints odd = multiply_pairs(unsigned_high_bytes(values), signed_high_bytes(quads));
     return as_ints(as_uints(sums) + even + odd);
 }
