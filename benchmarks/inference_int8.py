@@ -5,9 +5,9 @@
 
 Gatewright is timed from bytes in the host's memory to outputs in the host's memory. A peer is given
 floats that are already on its device. ONNX Runtime runs its own static, per-channel quantisation
-of the same model, at the better of two batch sizes. PyTorch runs torchvision's model in eager mode
-with channels last, in tf32 and in fp16. The exit status is 1 if answers differ or a target is
-missed.
+of the same model, at the better of two batch sizes. Without VNNI its sums saturate, so there it
+gets 7-bit weights, as its manual advises. PyTorch runs torchvision's model in eager mode with
+channels last, in tf32 and in fp16. The exit status is 1 if answers differ or a target is missed.
 """
 
 import argparse
@@ -38,7 +38,7 @@ from inference import (
 
 from gatewright.accel.devices import matching_devices
 from gatewright.accel.network.engine import open_network
-from gatewright.accel.opencl import Runtime
+from gatewright.accel.opencl import PROCESSORS, Runtime
 from gatewright.kernels.network.quantization.in_numpy import quantize_in_numpy
 from gatewright.kernels.network.reference import run_network
 from gatewright.storage.models.loading import load_model
@@ -71,6 +71,7 @@ def onnx_runtime_peers(
         path,
         SimpleNamespace(get_next=lambda: next(batches, None)),
         per_channel=True,
+        reduce_range="vnni" not in PROCESSORS.read_text(),
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
     )
