@@ -19,6 +19,7 @@ from gatewright.accel.verify.networks import (
     MEMORY_BYTES,
     PADDED_3X3,
     RECIPES,
+    STRIDED_3X3,
     Recipe,
 )
 from gatewright.kernels.network.builder import NetworkBuilder
@@ -43,14 +44,29 @@ def _moves(net: NetworkBuilder) -> str:
     return net.pool(net.transpose(joined, (2, 0, 1)), "max", PADDED_3X3)
 
 
+def _depthwise_chain(net: NetworkBuilder) -> str:
+    """A last layer gives floats, so only those before it reach a CPU's own 3 x 3 kernel."""
+    random, channels, last = np.random.default_rng(0), FEATURE_MAP[0], INPUT
+    for window in (STRIDED_3X3, PADDED_3X3, PADDED_3X3):
+        weights = random.normal(size=(channels, 1, *window.size))
+        last = net.convolve(last, weights, random.normal(size=channels), window, channels)
+    return last
+
+
+BYTE_RECIPES: tuple[tuple[str, Shape, Recipe], ...] = (
+    *(recipe for recipe in RECIPES if recipe[0] not in FLOAT_ONLY),
+    ("add, concat, gather, transpose", FEATURE_MAP, _moves),
+    ("depthwise chain", FEATURE_MAP, _depthwise_chain),
+)
+
+
 def byte_checks(device: Device, runtime: Runtime | None) -> Iterator[Check]:
     def check(name: str, case: str, make: Callable[[], tuple[Network, Floats]]) -> Check:
         return Check(f"8-bit {name}", case, 0.0, lambda: _measure(device, runtime, *make()))
 
-    for name, shape, recipe in (*RECIPES, ("add, concat, gather, transpose", FEATURE_MAP, _moves)):
-        if name not in FLOAT_ONLY:
-            case = " x ".join(map(str, (IMAGES, *shape)))
-            yield check(name, case, functools.partial(_quantized_case, shape, recipe))
+    for name, shape, recipe in BYTE_RECIPES:
+        case = " x ".join(map(str, (IMAGES, *shape)))
+        yield check(name, case, functools.partial(_quantized_case, shape, recipe))
     yield check("residual network", "quantised", byte_case)
     yield check("residual network", "PipeCNN's wrapping bias", _wrapping_case)
 
