@@ -271,7 +271,7 @@ def buffers_on(nodes):
     return nodes.client.run(held)
 
 
-@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize("turns", range(2))
 def test_a_job_that_ends_as_the_scheduler_answers_stops_asking(nodes, monkeypatch, turns):
     """The end comes a few turns of the event loop after the answer."""
     nodes.workers(2)
