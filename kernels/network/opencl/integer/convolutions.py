@@ -136,13 +136,8 @@ def _unfold(product: _Product, input_shape: Shape, target: Target) -> Launch:
 def _on_cpu(product: _Product, target: Target) -> Launch:
     groups, outputs, _ = product.filters.shape
     tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
-    program = integer_program(
-        replace(target, vector_floats=width),
-        _quads_file(target),
-        "product.cl",
-        "product_cpu.cl",
-        TILE_PIXELS=tile.pixels,
-        TILE_VECTORS=tile.vectors,
+    program = _quads_program(
+        target, "product.cl", "product_cpu.cl", TILE_PIXELS=tile.pixels, TILE_VECTORS=tile.vectors
     )
     panels = weights.cpu_panels(product.filters, tile.vectors * width)
     padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
@@ -155,6 +150,12 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
         return count, blocks, groups
 
     return Launch(program, "byte_product", arguments, (1, 1, 1), items)
+
+
+def _quads_program(target: Target, *files: str, **constants: int) -> str:
+    """A CPU program that has `add_products`, in vectors of that function's width."""
+    as_wide = replace(target, vector_floats=tiles.cpu_lanes(target))
+    return integer_program(as_wide, _quads_file(target), *files, **constants)
 
 
 def _quads_file(target: Target) -> str:
@@ -248,12 +249,7 @@ def _is_usual_on_cpu(layer: ByteConvolution, target: Target) -> bool:
 
 def _depthwise_3x3(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:
     width = tiles.cpu_lanes(target)
-    program = integer_program(
-        replace(target, vector_floats=width),
-        _quads_file(target),
-        "depthwise_3x3_cpu.cl",
-        WRAPS=False,
-    )
+    program = _quads_program(target, "depthwise_3x3_cpu.cl", WRAPS=False)
     columns = padded(layer.weights[:, 0].swapaxes(1, 2), 4).reshape(1, layer.groups, -1)
     arguments = (
         Tensor(layer.inputs[0]),
