@@ -23,15 +23,18 @@ track_flag = click.option(
 
 
 def flags_from(
-    *models: type[BaseModel], without: Container[str] = ()
+    *models: type[BaseModel], without: Container[str] = (), inherited: Container[str] = ()
 ) -> Callable[[Command], Command]:
-    """One flag for each field. A flag that is not given arrives as None."""
+    """One flag for each field. A flag that is not given arrives as None.
+
+    The `inherited` fields take their defaults from a trained run.
+    """
 
     def decorate(command: Command) -> Command:
         fields = [item for model in models for item in model.model_fields.items()]
         for name, field in reversed(fields):
             if name not in without:
-                command = _flag(name, field)(command)
+                command = _flag(name, field, name in inherited)(command)
         return command
 
     return decorate
@@ -41,10 +44,12 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value not in (None, ())}
 
 
-def _flag(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+def _flag(name: str, field: FieldInfo, is_inherited: bool) -> Callable[[Command], Command]:
     flag = name.replace("_", "-")
     text = field.description or ""
-    if field.default not in (None, False, ()):
+    if is_inherited:
+        text += " Default: as in training."
+    elif field.default not in (None, False, ()):
         shown = " ".join(field.default) if isinstance(field.default, tuple) else field.default
         text += f" Default: '{shown}'" if shown == "." else f" Default: {shown}."
     kind = _without_none(field.annotation)

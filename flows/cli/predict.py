@@ -7,6 +7,7 @@ from gatewright.flows.cli.flags import flags_from, given, json_flag, overwrite_f
 from gatewright.flows.cli.printing import counted, percent, print_facts, print_json, print_table
 from gatewright.flows.options import Compute
 from gatewright.storage.tables.options import TRAINING_ONLY_OPTIONS, ShardOptions
+from gatewright.storage.tables.schema import INHERITED_OPTIONS
 
 SHOWN_CLASSES = 30
 
@@ -15,7 +16,7 @@ SHOWN_CLASSES = 30
 @click.argument("run")
 @click.argument("data")
 @click.option("--out", required=True, metavar="FILE", help="A .csv, .parquet or .npy to write.")
-@flags_from(ShardOptions, Compute, without=TRAINING_ONLY_OPTIONS)
+@flags_from(ShardOptions, Compute, without=TRAINING_ONLY_OPTIONS, inherited=INHERITED_OPTIONS)
 @overwrite_flag
 @track_flag
 @json_flag

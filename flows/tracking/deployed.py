@@ -29,6 +29,7 @@ from gatewright.storage import runs
 from gatewright.storage.errors import GatewrightError
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.options import TRAINING_ONLY_OPTIONS, ShardOptions
+from gatewright.storage.tables.schema import INHERITED_OPTIONS
 
 RETRY_NOTE = "The work so far is saved: Retry continues from there."
 
@@ -128,7 +129,9 @@ def predict(
     data: Required = SAMPLE,
     out: str = "",
     overwrite: Overwrite = False,
-    reading: Annotated[Values, group(ShardOptions, without=TRAINING_ONLY_OPTIONS)] = BLANK,
+    reading: Annotated[
+        Values, group(ShardOptions, without=TRAINING_ONLY_OPTIONS, inherited=INHERITED_OPTIONS)
+    ] = BLANK,
     compute: ComputeGroup = BLANK,
 ) -> Ending:
     """Apply a trained model to a table.

@@ -4,7 +4,7 @@ A group arrives as a plain dictionary and is checked by the command itself. So a
 message that it gets on the command line.
 """
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Any
 
 from pydantic import BaseModel, WithJsonSchema
@@ -21,8 +21,14 @@ BOUNDS = {
 }
 
 
-def group(model: type[BaseModel], *, without: Container[str] = ()) -> WithJsonSchema:
+def group(
+    model: type[BaseModel], *, without: Container[str] = (), inherited: Collection[str] = ()
+) -> WithJsonSchema:
+    """The `inherited` fields start blank: the page sends a default as if it had been typed."""
     fields = model.model_json_schema()["properties"]
+    for name in inherited:
+        fields[name]["default"] = None
+        fields[name]["description"] += " Blank: as in training."
     properties = {
         name: _field(name, schema) | {"position": position}
         for position, (name, schema) in enumerate(fields.items())

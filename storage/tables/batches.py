@@ -48,9 +48,10 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Every row of `source` in order, at most `batch_rows` at a time.
 
-    `options` overrides what the schema remembers, and may name another label column.
+    The `options` that were given override what the schema remembers, even with their default
+    values, and may name another label column.
     """
-    changes = {} if options is None else options.model_dump(exclude_defaults=True)
+    changes = {} if options is None else options.model_dump(exclude_unset=True)
     if labels is not None:
         changes["labels"] = str(labels)
     batch_rows = batch_rows or rows_per_block(len(schema.feature_names))

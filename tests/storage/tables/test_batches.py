@@ -115,3 +115,19 @@ def test_a_dataset_is_reordered_by_name_but_must_mean_the_same(bench, schema):
     ]:
         with pytest.raises(InputError, match=message):
             bench.read(bench.shard(content, label="y", ignore="id", **options), schema)
+
+
+def test_an_option_given_at_its_default_overrides_that_of_training(bench):
+    schema = schema_of(bench, TRAINING, label="y", ignore="id", missing="mean")
+    gap = "size,colour\n,red\n1,blue\n"
+    (batch,) = bench.read(gap, schema)
+    assert batch.filled.tolist() == [True, False]
+    with pytest.raises(InputError, match="the value is missing"):
+        bench.read(gap, schema, missing="error")
+
+
+def test_further_data_may_return_to_utf8_and_decimal_points(bench):
+    training = "size;town;y\n1,5;Köln;a\n2,5;Bonn;b\n3,5;Köln;a\n4,5;Bonn;b\n".encode("cp1252")
+    schema = schema_of(bench, training, label="y", encoding="cp1252", decimal=",")
+    (batch,) = bench.read("size,town\n1.25,Köln\n".encode(), schema, encoding="utf-8", decimal=".")
+    assert batch.rows.tolist() == [[1.25, 1]]
