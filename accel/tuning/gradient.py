@@ -49,6 +49,7 @@ def tune_gradient(
             shares[name] = heat[name] / heat[default]
         except DeviceError as error:
             faults[name] = str(error)
+    progress(len(plans), len(plans))
 
     finalists = sorted(shares, key=shares.__getitem__)[:FINALISTS]
     race = usual | {name: course.enter(plans[name]) for name in finalists}

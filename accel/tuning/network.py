@@ -70,6 +70,7 @@ def tune_network(
             for shape, tiles in choices.items():
                 if name in tiles and own[shape] / usual[shape] < best_shares[shape]:
                     winners[shape], best_shares[shape] = name, own[shape] / usual[shape]
+        progress(len(names), len(names))
 
         with open_with(winners) as tuned:
             require_same(tuned)

@@ -60,7 +60,7 @@ def ignore(*_):
     pass
 
 
-def tune_among(names, runtime, monkeypatch, wrong=(), slow=()):
+def tune_among(names, runtime, monkeypatch, wrong=(), slow=(), progress=ignore):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Offered(type(next(iter(plan_choices(PROBLEM, runtime.target).values())))):
         def program_text(self):
@@ -77,12 +77,16 @@ def tune_among(names, runtime, monkeypatch, wrong=(), slow=()):
 
     monkeypatch.setattr(gradient, "plan_choices", choices)
     monkeypatch.setattr(gradient, "OpenCLEngine", Hindered)
-    return gradient.tune_gradient(PROBLEM, runtime, 2000, ignore)
+    return gradient.tune_gradient(PROBLEM, runtime, 2000, progress)
 
 
 def test_the_fastest_right_tiles_win(best, names, monkeypatch):
     default, wrong, right = names
-    tuning = tune_among(names, best, monkeypatch, wrong=[wrong], slow=[default])
+    shown = []
+    tuning = tune_among(
+        names, best, monkeypatch, [wrong], [default], lambda *counts: shown.append(counts)
+    )
+    assert shown == [(0, 2), (1, 2), (2, 2)]
     assert tuning.winners == {SHAPE: right}
     assert [trial.seconds is None for trial in tuning.trials] == [False, True, False]
     assert "computes wrongly" in tuning.trials[1].fault
@@ -189,7 +193,9 @@ def test_a_tile_that_changes_a_networks_output_is_rejected(best, monkeypatch):
         return build(text.replace("] += val", "] -= val") if sign in text else text, name)
 
     monkeypatch.setattr(best, "kernel", faulty)
-    tuning = tune_network(network, best, MEMORY, 3, ignore)
+    shown = []
+    tuning = tune_network(network, best, MEMORY, 3, lambda *counts: shown.append(counts))
+    assert shown[-1] == (len(tiles), len(tiles))
     (rejected,) = [trial.tiles for trial in tuning.trials if trial.fault]
     assert [trial.tiles for trial in tuning.trials] == ["default", *tiles]
     assert len(tuning.winners) == 2
