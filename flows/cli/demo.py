@@ -1,3 +1,6 @@
+import shlex
+import shutil
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -61,6 +64,14 @@ def demo_command(out: Path, device: str, track: bool) -> None:
     }
     print_facts(facts)
     if any(name.startswith("reference") for name in trained.devices):
-        click.echo("\nNumPy computed this, not an OpenCL device. See `gatewright devices`.")
+        click.echo(f"\nNumPy computed this, not an OpenCL device. See `{program()} devices`.")
     if track:
-        click.echo("\nTo see these runs in Prefect's UI, and start more: gatewright serve")
+        click.echo(f"\nTo see these runs in Prefect's UI, and start more: {program()} serve")
+
+
+def program() -> str:
+    """What to type to run Gatewright. After `make demo`, its environment is not activated."""
+    script = Path(sys.executable).with_name("gatewright")
+    if shutil.which("gatewright") or not script.exists():
+        return "gatewright"
+    return shlex.quote(str(script))

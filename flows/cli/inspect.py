@@ -22,7 +22,7 @@ Description = dict[str, Any]
 @click.option("--size", help="The input size, N or HEIGHTxWIDTH, for a model that takes several.")
 @json_flag
 def inspect_command(target: str, size: str | None, as_json: bool) -> None:
-    """Describe TARGET: a dataset, a run, an ONNX file or a Hugging Face model."""
+    """Describe TARGET: a dataset, an image set, a run, or any model that `infer` takes."""
     from gatewright.flows.inspection import inspect
 
     print_description(inspect(target, size=size), as_json)

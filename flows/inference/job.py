@@ -143,7 +143,7 @@ def _features(model: Model, monitor: Monitor) -> Model:
     if classifier := next((c.output for c in cut_off if isinstance(c, AnyConvolution)), None):
         monitor.info(
             f"{values}, the input of the layer {classifier!r}, which is taken for the classifier. "
-            "If it is none, choose a layer with --layer."
+            "If that is wrong, choose a layer with --layer."
         )
     else:
         monitor.info(f"{values}, the output of the model, which has no classifier.")

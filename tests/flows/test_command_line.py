@@ -5,7 +5,7 @@ import sys
 import pytest
 from sklearn import datasets
 
-from gatewright.flows.cli import COMMANDS, main
+from gatewright.flows.cli import COMMANDS, demo, main
 from support.cluster import gatewright
 from support.images import write_images
 
@@ -126,6 +126,22 @@ def test_every_command_has_help(here, command):
     code, output, _ = here(command, "--help")
     assert code == 0
     assert output.startswith(f"Usage: gatewright {command}")
+
+
+def test_the_help_of_predict_says_which_defaults_come_from_training(here):
+    output = " ".join(here("predict", "--help")[1].split())
+    assert "or use the mean. Default: as in training." in output
+
+
+def test_the_demo_suggests_a_command_that_the_shell_can_find(tmp_path, monkeypatch):
+    script = tmp_path / "my venv" / "gatewright"
+    script.parent.mkdir()
+    script.touch(mode=0o755)
+    monkeypatch.setattr(sys, "executable", str(script.with_name("python")))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert demo.program() == f"'{script}'"
+    monkeypatch.setenv("PATH", str(script.parent))
+    assert demo.program() == "gatewright"
 
 
 def test_help_imports_nothing_heavy():
