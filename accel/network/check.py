@@ -82,21 +82,24 @@ def byte_case() -> tuple[Network, Floats]:
 
 
 def _small_network(random: np.random.Generator, channels: int) -> Network:
-    def convolution(inputs: tuple[str, ...], output: str, depth: int, stride: int) -> Convolution:
-        weights = random.standard_normal((channels, depth, 3, 3), np.float32)
+    def convolution(
+        inputs: tuple[str, ...], output: str, depth: int, size: int = 3, stride: int = 1
+    ) -> Convolution:
+        weights = random.standard_normal((channels, depth, size, size), np.float32)
         return Convolution(
             inputs=inputs,
             output=output,
             shape=(channels, 8, 7),
-            weights=weights / np.float32(3 * depth**0.5),
+            weights=weights / np.float32(size * depth**0.5),
             bias=random.standard_normal(channels, np.float32),
-            window=Window((3, 3), (stride, stride), (1, 1, 1, 1)),
+            window=Window((size, size), (stride, stride), (size // 2,) * 4),
             activation=Activation("relu"),
         )
 
     layers = (
         convolution(("image",), "stem", depth=3, stride=2),
-        convolution(("stem", "stem"), "block", depth=channels, stride=1),
+        convolution(("stem",), "mixed", depth=channels, size=1),
+        convolution(("mixed", "stem"), "block", depth=channels),
         Pooling(
             inputs=("block",),
             output="pooled",

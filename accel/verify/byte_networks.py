@@ -24,12 +24,14 @@ from gatewright.accel.verify.networks import (
 )
 from gatewright.kernels.network.builder import NetworkBuilder
 from gatewright.kernels.network.graph import (
+    Activation,
     ByteConvolution,
     Floats,
     Layer,
     Network,
     Requantization,
     Shape,
+    Window,
 )
 from gatewright.kernels.network.quantization.in_numpy import quantize_in_numpy
 from gatewright.kernels.network.reference import run_network
@@ -53,10 +55,18 @@ def _depthwise_chain(net: NetworkBuilder) -> str:
     return last
 
 
+def _after_relu(net: NetworkBuilder) -> str:
+    """Most of its bytes are small, and a CPU without VNNI multiplies those another way."""
+    random, channels = np.random.default_rng(0), FEATURE_MAP[0]
+    weights, bias = random.normal(size=(channels, channels, 1, 1)), random.normal(size=channels)
+    return net.convolve(net.activate(INPUT, Activation("relu")), weights, bias, Window(), 1)
+
+
 BYTE_RECIPES: tuple[tuple[str, Shape, Recipe], ...] = (
     *(recipe for recipe in RECIPES if recipe[0] not in FLOAT_ONLY),
     ("add, concat, gather, transpose", FEATURE_MAP, _moves),
     ("depthwise chain", FEATURE_MAP, _depthwise_chain),
+    ("convolution after ReLU", FEATURE_MAP, _after_relu),
 )
 
 

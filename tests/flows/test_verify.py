@@ -10,6 +10,7 @@ from gatewright.accel.opencl import Runtime
 from gatewright.accel.verify import suite
 from gatewright.accel.verify.check import Check, measured_against
 from gatewright.flows.cli.verify import verify_command
+from gatewright.kernels.network.opencl.integer.tiles import is_plain_avx
 from gatewright.storage.errors import DeviceError, InputError
 from support.fpga import gatewright, intel_emulator_environment, require_compiler
 from support.xclbins import inaccel_xclbin, own_xclbin, pipeline_xclbin
@@ -43,6 +44,8 @@ def test_a_device_passes_and_no_network_or_walsh_kernel_is_left_out(runtime, mon
     root = files("gatewright.kernels")
     offered = kernels_in(root / "network" / "opencl") | kernels_in(root / "walsh")
     offered |= kernels_in(root / "network" / "opencl" / "integer")
+    if not is_plain_avx(runtime.target):
+        offered.remove("byte_winograd")
     assert {"walsh_pass", "softmax", "byte_product"} <= offered <= used
     assert "collect_slots" in used
 

@@ -1,4 +1,4 @@
-"""The launches of an 8-bit convolution: depthwise, or a product whose input may be unfolded."""
+"""The launches of an 8-bit convolution: depthwise, Winograd's, or a product."""
 
 import math
 from collections.abc import Iterator
@@ -9,17 +9,19 @@ import numpy as np
 from gatewright.kernels.network.graph import (
     ByteConvolution,
     Integers,
-    Narrowing,
     Requantization,
     Shape,
     Window,
     is_depthwise,
 )
-from gatewright.kernels.network.opencl.integer import tiles, weights
+from gatewright.kernels.network.opencl.integer import tiles, weights, winograd
 from gatewright.kernels.network.opencl.integer.programs import (
     integer_program,
-    narrowing_argument,
+    quads_program,
+    rescaling_argument,
     simple_program,
+    tile_program,
+    wraps,
 )
 from gatewright.kernels.network.opencl.integer.weights import Weights, padded
 from gatewright.kernels.network.opencl.launches import (
@@ -71,6 +73,9 @@ def convolution_launches(
         launch = _depthwise_3x3 if _is_usual_on_cpu(layer, target) else _depthwise
         yield launch(layer, input_shape, target)
         return
+    if winograd.uses_winograd(layer, target):
+        yield winograd.winograd_launch(layer, input_shape, target)
+        return
     rows = weights.filter_rows(layer, _groups_to_merge(layer, target))
     filters = padded(rows, tiles.unit_bytes(target)).reshape(*rows.shape[:2], -1)
     product = _Product(layer, Tensor(layer.inputs[0]), input_shape, layer.window, filters)
@@ -89,6 +94,8 @@ def convolution_scratch_bytes(layer: ByteConvolution, input_shape: Shape, target
 
 def convolution_weight_bytes(layer: ByteConvolution, target: Target) -> int:
     """What the device holds for the layer, but for padding."""
+    if winograd.uses_winograd(layer, target):
+        return winograd.winograd_weight_bytes(layer)
     return layer.weights.size * (4 if is_depthwise(layer) else _groups_to_merge(layer, target))
 
 
@@ -136,9 +143,8 @@ def _unfold(product: _Product, input_shape: Shape, target: Target) -> Launch:
 def _on_cpu(product: _Product, target: Target) -> Launch:
     groups, outputs, _ = product.filters.shape
     tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
-    program = _quads_program(
-        target, "product.cl", "product_cpu.cl", TILE_PIXELS=tile.pixels, TILE_VECTORS=tile.vectors
-    )
+    loop = "accumulate_avx.cl" if tiles.is_plain_avx(target) else "accumulate_plain.cl"
+    program = tile_program(target, tile, loop, "product.cl", "product_cpu.cl")
     panels = weights.cpu_panels(product.filters, tile.vectors * width)
     padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
     arguments = (product.source, panels, *_rest(product, tile.vectors * width, width), padding)
@@ -150,18 +156,6 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
         return count, blocks, groups
 
     return Launch(program, "byte_product", arguments, (1, 1, 1), items)
-
-
-def _quads_program(target: Target, *files: str, **constants: int) -> str:
-    """A CPU program that has `add_products`, in vectors of that function's width."""
-    as_wide = replace(target, vector_floats=tiles.cpu_lanes(target))
-    return integer_program(as_wide, _quads_file(target), *files, **constants)
-
-
-def _quads_file(target: Target) -> str:
-    if not target.assembly_lanes:
-        return "quads_portable.cl"
-    return "quads_vnni.cl" if target.has_vnni else "quads_avx.cl"
 
 
 def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
@@ -181,7 +175,7 @@ def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
         WARPS_DOWN=tile.warps_down,
         WARPS_ACROSS=tile.warps_across,
         STAGES=tile.stages,
-        WRAPS=_wraps(product.layer),
+        WRAPS=wraps(product.layer),
     )
     panels = weights.gpu_panels(product.filters, tile.channels)
     rest = _rest(product, tile.channels, lanes(target))
@@ -205,7 +199,7 @@ def _rest(product: _Product, panel: int, vector: int) -> tuple[Argument, ...]:
         Tensor(layer.output),
         window_argument(product.window, product.source_shape, layer.shape),
         by_value(*sizes, *steps, product.window == Window(), layer.padding),
-        _rescaling_argument(layer),
+        rescaling_argument(layer),
     )
 
 
@@ -233,7 +227,7 @@ def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> La
         Tensor(layer.output),
         rows.argument,
         window_argument(layer.window, input_shape, layer.shape),
-        _rescaling_argument(layer),
+        rescaling_argument(layer),
         by_value(layer.padding),
     )
 
@@ -244,12 +238,12 @@ def _is_usual_on_cpu(layer: ByteConvolution, target: Target) -> bool:
     slides = window.size == (3, 3) and window.strides[1] <= 2 and window.dilations[1] == 1
     is_plain = isinstance(layer.rescaling, Requantization) and len(layer.inputs) == 1
     fills_vectors = layer.groups % tiles.cpu_lanes(target) == 0
-    return not target.is_gpu and slides and is_plain and fills_vectors and not _wraps(layer)
+    return not target.is_gpu and slides and is_plain and fills_vectors and not wraps(layer)
 
 
 def _depthwise_3x3(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:
     width = tiles.cpu_lanes(target)
-    program = _quads_program(target, "depthwise_3x3_cpu.cl", WRAPS=False)
+    program = quads_program(target, "depthwise_3x3_cpu.cl", WRAPS=False)
     columns = padded(layer.weights[:, 0].swapaxes(1, 2), 4).reshape(1, layer.groups, -1)
     arguments = (
         Tensor(layer.inputs[0]),
@@ -257,22 +251,9 @@ def _depthwise_3x3(layer: ByteConvolution, input_shape: Shape, target: Target) -
         weights.scales(layer, layer.bias, 1, width, width),
         Tensor(layer.output),
         window_argument(layer.window, input_shape, layer.shape),
-        _rescaling_argument(layer),
+        rescaling_argument(layer),
         by_value(layer.groups),
         by_value(layer.padding),
     )
     lines = layer.shape[1]
     return Launch(program, "byte_depthwise_3x3", arguments, (1,), lambda images: (images * lines,))
-
-
-def _wraps(layer: ByteConvolution) -> bool:
-    rule = layer.rescaling
-    return isinstance(rule, Requantization) and rule.wrapping_bias is not None
-
-
-def _rescaling_argument(layer: ByteConvolution) -> bytes:
-    rule = layer.rescaling
-    if not isinstance(rule, Requantization):
-        return narrowing_argument(Narrowing(0, 0)) + by_value(False, 0, False, True)
-    flags = by_value(len(layer.inputs) > 1, rule.residual_multiplier, _wraps(layer), False)
-    return narrowing_argument(rule.narrowing) + flags

@@ -1,31 +1,5 @@
 // The product of product.cl on a CPU. A work-item takes one panel of weights through a block of
 // pixels, a register tile at a time. Weights are [group][panel][depth / 4][PANEL][4].
-//
-// TILE_PIXELS x TILE_VECTORS  sums held in registers
-
-#define PANEL (TILE_VECTORS * LANES)
-#define LINE_BYTES 64
-#define PANEL_LINES ((4 * PANEL + LINE_BYTES - 1) / LINE_BYTES)
-#define FOR_TILE_PIXELS(p) UNROLLED(p, TILE_PIXELS)
-#define FOR_TILE_VECTORS(v) UNROLLED(v, TILE_VECTORS)
-
-INLINE void fetch_line(global const uchar *address) { fetch_ahead((global const float *)address); }
-
-// Adds 4 * `quads` terms to every sum, and asks for one cache line of `upcoming` with each quad.
-INLINE void accumulate(ints sums[TILE_PIXELS][TILE_VECTORS],
-                       global const uchar *patches[TILE_PIXELS], global const ints *weights,
-                       int quads, global const uchar *upcoming)
-{
-    _Pragma("unroll 1") for (long k = 0; k < quads; ++k) {
-        ints row[TILE_VECTORS];
-        FOR_TILE_VECTORS(v) row[v] = weights[k * TILE_VECTORS + v];
-        fetch_line(upcoming + k * LINE_BYTES);
-        FOR_TILE_PIXELS(p) {
-            const uints values = ((global const uint *)patches[p])[k];
-            FOR_TILE_VECTORS(v) sums[p][v] = add_products(sums[p][v], values, row[v]);
-        }
-    }
-}
 
 // The sums for a tile of pixels whose windows are single cells, side by side in the input.
 INLINE void multiply_pixels(ints sums[TILE_PIXELS][TILE_VECTORS], global const uchar *input,

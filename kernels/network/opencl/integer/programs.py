@@ -1,8 +1,11 @@
 """The texts of the 8-bit programs, and the arguments that several kernels share."""
 
-from gatewright.kernels.network.graph import Narrowing
-from gatewright.kernels.network.opencl.integer.tiles import unit_bytes
+from dataclasses import replace
+
+from gatewright.kernels.network.graph import ByteConvolution, Narrowing, Requantization
+from gatewright.kernels.network.opencl.integer.tiles import cpu_lanes, unit_bytes
 from gatewright.kernels.network.opencl.launches import by_value, program
+from gatewright.kernels.network.opencl.tiles import CpuTile
 from gatewright.kernels.target import Target
 
 SIMPLE_FILES = ("conversions.cl", "elementwise.cl", "pooling.cl", "depthwise.cl", "unfold.cl")
@@ -18,5 +21,36 @@ def simple_program(target: Target) -> str:
     return integer_program(target, *SIMPLE_FILES, UNIT=unit_bytes(target))
 
 
+def quads_program(target: Target, *files: str, **constants: int) -> str:
+    """A CPU program that has `add_products`, in vectors of that function's width."""
+    as_wide = replace(target, vector_floats=cpu_lanes(target))
+    return integer_program(as_wide, _quads_file(target), *files, **constants)
+
+
+def tile_program(target: Target, tile: CpuTile, *files: str, **constants: int) -> str:
+    """A CPU program that also has a tile of sums in registers."""
+    size = {"TILE_PIXELS": tile.pixels, "TILE_VECTORS": tile.vectors}
+    return quads_program(target, "tile_cpu.cl", *files, **size, **constants)
+
+
 def narrowing_argument(rule: Narrowing) -> bytes:
     return by_value(rule.offset, rule.shift, rule.low, rule.high)
+
+
+def rescaling_argument(layer: ByteConvolution) -> bytes:
+    rule = layer.rescaling
+    if not isinstance(rule, Requantization):
+        return narrowing_argument(Narrowing(0, 0)) + by_value(False, 0, False, True)
+    flags = by_value(len(layer.inputs) > 1, rule.residual_multiplier, wraps(layer), False)
+    return narrowing_argument(rule.narrowing) + flags
+
+
+def wraps(layer: ByteConvolution) -> bool:
+    rule = layer.rescaling
+    return isinstance(rule, Requantization) and rule.wrapping_bias is not None
+
+
+def _quads_file(target: Target) -> str:
+    if not target.assembly_lanes:
+        return "quads_portable.cl"
+    return "quads_vnni.cl" if target.has_vnni else "quads_avx.cl"

@@ -6,12 +6,14 @@ from gatewright.kernels.network.opencl.tiles import CpuTile, fastest_cpu_tile, f
 from gatewright.kernels.target import Target
 
 PORTABLE_LANES = 8
-# By lanes, and whether there is VNNI. Without it, widened bytes take half of the registers.
+# By `Target.assembly_lanes`, and whether there is VNNI.
 CPU_TILES = {
     (16, True): (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.8), CpuTile(8, 3), CpuTile(12, 2)),
-    (16, False): (CpuTile(8, 2, 1.0), CpuTile(4, 4)),
+    (16, False): (CpuTile(6, 4, 1.0), CpuTile(8, 2, 0.9), CpuTile(4, 4)),
     (8, True): (CpuTile(6, 2, 1.0), CpuTile(4, 3)),
-    (8, False): (CpuTile(4, 2, 1.0), CpuTile(8, 1)),
+    (8, False): (CpuTile(6, 2, 1.0), CpuTile(4, 2), CpuTile(8, 1)),
+    # Widened bytes take half of the registers.
+    (0, False): (CpuTile(4, 2, 1.0), CpuTile(8, 1)),
 }
 WARP_ITEMS = 32
 WARP_CHANNELS = 64
@@ -29,8 +31,13 @@ def cpu_lanes(target: Target) -> int:
     return target.assembly_lanes or PORTABLE_LANES
 
 
+def is_plain_avx(target: Target) -> bool:
+    """Whether the CPU's kernels have AVX2 or AVX-512 assembly, but no VNNI."""
+    return not target.is_gpu and target.assembly_lanes > 0 and not target.has_vnni
+
+
 def cpu_tiles(target: Target) -> tuple[CpuTile, ...]:
-    return CPU_TILES[cpu_lanes(target), target.has_vnni]
+    return CPU_TILES[target.assembly_lanes, target.has_vnni]
 
 
 def cpu_tile(target: Target, outputs: int) -> CpuTile:

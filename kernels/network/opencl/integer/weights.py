@@ -38,6 +38,21 @@ def cpu_panels(filters: Weights, width: int) -> NDArray[np.int32]:
     return quads.reshape(len(filters), -1, width, quads.shape[2]).swapaxes(2, 3)
 
 
+def winograd_panels(filters: Weights, width: int, chunk: int) -> NDArray[np.int32]:
+    """From (outputs, inputs, 3, 3) to (panels, chunks, 16, chunk / 2, width) pairs of shorts.
+
+    Each axis is spread to twice the usual values, which are then whole numbers.
+    """
+    points = np.moveaxis(filters, (2, 3), (0, 1)).astype(np.int16, order="C")
+    for _ in range(2):
+        first, middle, last = points
+        ends = first + last
+        points = np.stack([2 * first, ends + middle, ends - middle, 2 * last], axis=1)
+    pairs = padded(points, width, 1).view(np.int32)
+    by_chunks = pairs.reshape(16, -1, width, filters.shape[1] // chunk, chunk // 2)
+    return by_chunks.transpose(1, 3, 0, 4, 2)
+
+
 def gpu_panels(filters: Weights, width: int) -> Weights:
     """From (groups, outputs, depth) to (groups, panels, stages, chunks, 16), as in stages.cl."""
     filters = padded(filters, width, STAGE_TERMS)
