@@ -26,8 +26,11 @@ from gatewright.storage.errors import InputError
 
 # Relative noise of an objective from float32 kernels.
 VALUE_NOISE = 3e-7
-# A solver that can get no further has converged if its gradient is below this.
-PRECISION_LIMIT = 1e-3
+# Relative noise of one term of a logit, on the coarsest device: a GPU's tensor cores.
+TERM_NOISE = 2.0**-21
+# A solver that can get no further has converged if its gradient is below this, or below the
+# logits' noise as long as that is within the second limit.
+PRECISION_LIMIT, NOISY_PRECISION_LIMIT = 1e-3, 5e-3
 # Below this gradient, rounding in ordinary columns can drown the slope of an outlier's tail.
 TAIL_GRADIENT = 1e-4
 PATIENCE = 20
@@ -159,10 +162,19 @@ class Descent(ABC):
         return Line(dot(before, displacement) + lasso, dot(after, displacement) + lasso)
 
     def has_descended(self, state: State, value: float, line: Line) -> bool:
-        """Whether the trial is no worse than the point. Without a loss, slopes must tell."""
-        if math.isnan(value) or math.isnan(state.value):
+        """Whether the trial is no worse than the point. Where the loss cannot tell, slopes do."""
+        rise = value - state.value * (1 + VALUE_NOISE)
+        if math.isnan(rise) or 0 < rise <= self.cancellation_noise(state):
             return line.best_length > 2 / 3
-        return value <= state.value * (1 + VALUE_NOISE)
+        return rise <= 0
+
+    def cancellation_noise(self, state: State) -> float:
+        """What the logits' noise adds to the objective's."""
+        return self._logit_noise(state) / math.sqrt(self.objective.rows)
+
+    def _logit_noise(self, state: State) -> float:
+        """It matters where huge coefficients offset each other, as on start and end times."""
+        return TERM_NOISE * float(np.linalg.norm(state.point * self.objective.spreads))
 
     def accept(self, state: State, value: float, gradient: Floats) -> bool:
         """Make the trial the answer and test it. True if the preconditioner has changed."""
@@ -266,7 +278,8 @@ class Descent(ABC):
             size = max(state.gradient_size, wild_size, fresh.free_gradient_size(state.point, slope))
         else:
             size = true_gradient_size(self._curvature, state.point, slope)
-        state.stop = "precision" if size <= PRECISION_LIMIT else "stalled"
+        limit = np.clip(self._logit_noise(state), PRECISION_LIMIT, NOISY_PRECISION_LIMIT)
+        state.stop = "precision" if size <= limit else "stalled"
 
 
 def true_gradient_size(curvature: Curvature, parameters: Floats, slope: Floats) -> float:

@@ -38,7 +38,7 @@ class Momentum(Descent):
         )
         length = min(line.best_length, LONGEST)
         target = origin + length * (trial - origin)
-        interpolates = self._is_parabola(line, value - numbers["origin_value"], value) and (
+        interpolates = self._is_parabola(state, line, value) and (
             not self.objective.is_sparse or _passes_no_zero(origin, trial, target)
         )
 
@@ -62,14 +62,15 @@ class Momentum(Descent):
             numbers["step"] *= max(length, 0.5)
             self._aim(state, trial, value, gradient, arrays["scaled"])
 
-    @staticmethod
-    def _is_parabola(line: Line, change: float, value: float) -> bool:
+    def _is_parabola(self, state: State, line: Line, value: float) -> bool:
+        change = value - state.numbers["origin_value"]
         if line.start_slope >= 0 or line.best_length < SHORTEST or math.isinf(value):
             return False
         if math.isnan(change):
             return line.best_length > 2 / 3
         predicted = (line.start_slope + line.end_slope) / 2
-        return abs(change - predicted) <= -0.1 * line.start_slope + VALUE_NOISE * value
+        noise = VALUE_NOISE * value + self.cancellation_noise(state)
+        return abs(change - predicted) <= -0.1 * line.start_slope + noise
 
     def _aim(
         self,

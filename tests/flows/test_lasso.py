@@ -5,10 +5,13 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn import datasets
 
+from gatewright.accel.gradient.opencl_engine import OpenCLEngine
 from gatewright.flows.solvers import lasso, preconditioner
 from gatewright.flows.solvers.descent import Descent
 from gatewright.flows.solvers.state import State
+from gatewright.kernels.logistic.gpu_tiles import gpu_plan
 from support.fitting import drawn, fit_here, lasso_optimum, objective_of
+from support.warps import HOPPER, SimulatedWarps
 
 each_solver = pytest.mark.parametrize("solver", ["momentum", "lbfgs"])
 
@@ -35,7 +38,9 @@ TABLES = {
 }
 
 
-def assert_optimal(X, y, *, l1, l2, loss="softmax", penalize="raw", within=60, **settings):
+def assert_optimal(
+    X, y, *, l1, l2, loss="softmax", penalize="raw", within=60, gap=1e-7, **settings
+):
     fit = fit_here(X, y, l1=l1, l2=l2, loss=loss, penalize=penalize, **settings)
     assert fit.state.converged
     assert fit.state.iteration < within
@@ -43,7 +48,7 @@ def assert_optimal(X, y, *, l1, l2, loss="softmax", penalize="raw", within=60, *
     l1, l2, model = l1 * units, l2 * units**2, fit.model
     coef, intercept = lasso_optimum(X, y, l1, l2, model, loss, steps=15)
     reached = objective_of(model.coef, model.intercept, X, y, l2, loss, l1)
-    assert reached - objective_of(coef, intercept, X, y, l2, loss, l1) < 1e-7
+    assert reached - objective_of(coef, intercept, X, y, l2, loss, l1) < gap
     # Where the optimum's slope is clearly inside the L1 term's, it has a zero.
     slopes = loss_gradient(coef, intercept, X, y, loss) + l2 * coef
     is_held = (np.abs(slopes) < 0.9 * l1) & (np.abs(coef) * X.std(axis=0) < 1e-5)
@@ -84,15 +89,32 @@ def test_unix_times_and_huge_outliers(solver, classes, labels):
         assert_optimal(X, y, solver=solver, l1=l1, l2=1e-3, within=80)
 
 
+def assert_optimal_on_short_events(solver, classes, seed):
+    X, y = drawn(200, 5, classes, seed)
+    X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
+    X[:, 2] = X[:, 0] + 1e5 + 1e4 * X[:, 2]
+    X[:3, 1], y[:3] = 1e11 * np.arange(1, 4), 0
+    # The times' terms are near 5,000 and cancel. Tensor cores round them by 0.002, which can
+    # leave half its square; a hidden tail leaves far more.
+    assert_optimal(X, y, solver=solver, l1=3e-3, l2=0, within=200, gap=3e-6)
+
+
 @each_solver
 @pytest.mark.parametrize("classes", [2, 3])
 def test_rounding_in_short_events_times_does_not_hide_an_outliers_tail(solver, classes):
     for seed in range(6):
-        X, y = drawn(200, 5, classes, seed)
-        X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
-        X[:, 2] = X[:, 0] + 1e5 + 1e4 * X[:, 2]
-        X[:3, 1], y[:3] = 1e11 * np.arange(1, 4), 0
-        assert_optimal(X, y, solver=solver, l1=3e-3, l2=0, within=200)
+        assert_optimal_on_short_events(solver, classes, seed)
+
+
+@pytest.mark.slow
+def test_the_rounding_of_tensor_cores_does_not_stall_a_fit(tmp_path, monkeypatch):
+    warps = SimulatedWarps(tmp_path)
+    monkeypatch.setattr(
+        "gatewright.accel.worker.gradient_task.open_gradient_engine",
+        lambda problem, *_: OpenCLEngine(warps, gpu_plan(problem, HOPPER), 1),
+    )
+    for case in [("momentum", 2, 1), ("momentum", 2, 3), ("lbfgs", 2, 7), ("lbfgs", 3, 1)]:
+        assert_optimal_on_short_events(*case)
 
 
 @each_solver

@@ -16,8 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
+from gatewright.kernels.target import Target
 from support.prerequisites import require
 
+# One work-group, so that it goes from block to block.
+HOPPER = Target(True, 1, 1, 48 << 10, 1024, 90)
 HERE = Path(__file__).parent
 FUNCTION = re.compile(r"(?ms)^INLINE [^\n]*(?<!\})\n.*?^\}\n")
 WAITING_MACRO = re.compile(r"#define AWAIT_ALL_BATCHES_BUT.*\n.*\n")
@@ -27,6 +30,7 @@ class SimulatedWarps:
     """In place of a `Runtime`. Its buffers are arrays."""
 
     max_buffer_bytes = 1 << 30
+    target = HOPPER
 
     def __init__(self, folder):
         self._clang = shutil.which("clang-15")
