@@ -95,6 +95,10 @@ class Runtime:
     ) -> cl.Event:
         """Queue a kernel over `items` work-items in work-groups of `group`."""
         with self.explaining("launch a kernel"):
+            # Until pyopencl is told the types, each number costs it more than a launch does.
+            if not vars(kernel).get("has_types"):
+                kernel.set_scalar_arg_dtypes([getattr(each, "dtype", None) for each in arguments])
+                vars(kernel)["has_types"] = True
             kernel.set_args(*arguments)
             return cl.enqueue_nd_range_kernel(self.queue, kernel, items, group)
 

@@ -1,6 +1,7 @@
 """The host side of the OpenCL gradient kernels."""
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -29,9 +30,10 @@ class OpenCLEngine:
         self._launcher = launcher_for(runtime, plan, cores)
         self._collect = runtime.kernel(plan.program_text(), "collect_slots")
         self._host_parameters = runtime.pinned_zeros(plan.parameter_floats + 1, np.float32)
-        self._host_sums = runtime.pinned_zeros(plan.slot_words, np.int64)
+        self._sum_words = math.prod(self.problem.shape) + LOSS_WORDS
+        self._spare_sums: list[Sums] = []
         self._parameters = runtime.upload(self._host_parameters)
-        self._sums = runtime.upload(self._host_sums)
+        self._sums = runtime.allocate(8 * self._sum_words)
         self._slot_sums = runtime.upload(np.zeros(self._launcher.slots * plan.slot_words, np.int64))
 
     @property
@@ -52,9 +54,10 @@ class OpenCLEngine:
             self._launcher.add(pack, self._parameters, self._slot_sums)
         group = plan.group_items if isinstance(plan, GpuPlan) else 1
         items = round_up(math.ceil(plan.slot_words / plan.collect_words), group)
-        slots = np.int32(self._launcher.slots)
-        self._runtime.launch(self._collect, (items,), (group,), self._slot_sums, slots, self._sums)
-        sums = self._read_sums()
+        sizes = np.int32(self._launcher.slots), np.int32(self.problem.features)
+        self._runtime.launch(self._collect, (items,), (group,), self._slot_sums, *sizes, self._sums)
+        sums = self._pinned_sums()
+        self._runtime.read(self._sums, sums)
         writing.wait()
         return sums
 
@@ -66,19 +69,19 @@ class OpenCLEngine:
             coefficients[...] = parameters[:, :-1]
             self._host_parameters[-outputs - 1 : -1] = parameters[:, -1]
         if self._plan.half_pairs:
-            largest = max(coefficients.max(), -coefficients.min())
+            padded = self._host_parameters[: -outputs - 1]  # in one piece, which is quicker
+            largest = max(padded.max(), -padded.min())
             unit = 2.0 ** (max(math.frexp(largest)[1], LEAST_EXPONENT) - HALF_EXPONENT)
-            coefficients /= np.float32(unit)
+            padded *= np.float32(1 / unit)
             self._host_parameters[-1] = unit
 
-    def _read_sums(self) -> Sums:
-        self._runtime.read(self._sums, self._host_sums)
-        outputs, features = self.problem.outputs, self.problem.features
-        loss_at = self._plan.parameter_floats
-        padded = self._host_sums[: loss_at - outputs].reshape(outputs, -1)
-        sums = np.empty(math.prod(self.problem.shape) + LOSS_WORDS, np.int64)
-        gradient = sums[:-LOSS_WORDS].reshape(self.problem.shape)
-        gradient[:, :-1] = padded[:, :features]
-        gradient[:, -1] = self._host_sums[loss_at - outputs : loss_at]
-        sums[-LOSS_WORDS:] = self._host_sums[loss_at : loss_at + LOSS_WORDS]
-        return sums
+    def _pinned_sums(self) -> Sums:
+        """Copying a wide model's sums would add a tenth to a GPU's time, so the caller gets the
+        array that the device wrote. It is used again once the caller has dropped it."""
+        if not self._spare_sums:
+            self._spare_sums.append(self._runtime.pinned_zeros(self._sum_words, np.int64))
+        pinned = self._spare_sums.pop()
+        # Unlike a view, this is the base of all its own views, so they keep it alive.
+        lent = np.frombuffer(pinned.data, np.int64)
+        weakref.finalize(lent, self._spare_sums.append, pinned)
+        return lent

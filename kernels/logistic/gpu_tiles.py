@@ -21,6 +21,7 @@ WARP_ITEMS = 32
 MOST_WARPS = 8
 STEP = 16
 STEP_OUTPUTS = 8
+TEAM_ROWS = 32
 CHUNK_BYTES = 16
 CHUNK_FLOATS = 4
 
@@ -81,7 +82,7 @@ def gpu_plans(problem: Problem, target: Target) -> Iterator[KernelPlan]:
     plans: list[GpuPlan] = []
     for warps, tile_rows, buffering in itertools.product(
         (max(1, usual_warps // 2), usual_warps, 2 * usual_warps),
-        (32, 16),
+        (64, 32, 16) if tensor_cores else (32, 16),
         BUFFERINGS if tensor_cores else ((1, 1),),
     ):
         for block_rows in (512, 1024, 2048) if warps == usual_warps else (512,):
@@ -115,7 +116,8 @@ def _has_registers(problem: Problem, target: Target, tiles: FusedTiles) -> bool:
     gradient_steps = registers.gradient_steps * MOST_WARPS // max(tiles.warps, MOST_WARPS)
     return (
         math.ceil(feature_steps / tiles.warps) * output_steps <= gradient_steps
-        and tiles.tile_rows // STEP * output_steps <= registers.output_steps
+        and min(tiles.tile_rows, TEAM_ROWS) // STEP * output_steps <= registers.output_steps
+        and tiles.tile_rows <= tiles.warps * WARP_ITEMS
         and (tiles.parts == 1 or feature_steps >= tiles.parts * tiles.warps)
     )
 
@@ -126,7 +128,9 @@ def _plans(problem: Problem, target: Target) -> Iterator[FusedPlan | TwoPassPlan
     # Only tensor cores' copies run in the background, so only they gain from more stages.
     tensor_cores = _has_tensor_cores(target)
     most_outputs = _registers(target).output_steps * STEP_OUTPUTS
-    for warps in (4, 2, 1):
+    # With one tile of outputs, memory is the limit, and larger groups read fewer coefficients.
+    is_large = target.nvidia_architecture == HOPPER and problem.outputs <= most_outputs
+    for warps in (8, 4, 2, 1) if is_large else (4, 2, 1):
         for depth, stages in ((32, 3), (32, 2), (16, 2)) if tensor_cores else ((32, 1), (16, 1)):
             tiles = TwoPassTiles(warps, 2, most_outputs, depth, stages)
             yield two_pass_plan(problem, target, tiles)
@@ -146,6 +150,9 @@ def _fused_tiles(problem: Problem, target: Target) -> Iterator[FusedTiles]:
     two_fit = 2 * fused_plan(problem, target, half).local_bytes <= _local_bytes(target)
     if warps == MOST_WARPS and two_fit:
         candidates.append(half)
+    # A group that is alone waits less often with taller tiles.
+    if warps == MOST_WARPS and stages > 1 and problem.is_moderate:
+        candidates.append(FusedTiles(warps, 64, stages, block_rows=1024))
     for tile_rows in (32, 16):
         candidates.append(FusedTiles(warps, tile_rows, stages))
         if stages > 1:
@@ -161,11 +168,13 @@ def fused_plan(problem: Problem, target: Target, tiles: FusedTiles) -> FusedPlan
     coefficient_stride = _factor_stride(problem, target, features)
     residual_stride = _factor_stride(problem, target, tile_rows)
     share_stride = _stride(round_up(problem.outputs, STEP_OUTPUTS) // CHUNK_FLOATS, 2)
+    team_warps = warps // math.ceil(tile_rows / TEAM_ROWS)
+    exchanged_floats = 0 if _has_tensor_cores(target) else warps * WARP_ITEMS
     local_bytes = CHUNK_BYTES * (
         stages * (tile_rows * value_stride + 1)
-        + (2 * stages * tile_rows + warps * WARP_ITEMS) // CHUNK_FLOATS
+        + (2 * stages * tile_rows + exchanged_floats) // CHUNK_FLOATS
         + problem.outputs * (coefficient_stride + residual_stride)
-        + min(warps, part_steps) * tile_rows * share_stride
+        + min(team_warps, part_steps) * tile_rows * share_stride
     )
     # Where few groups fit at once, little hides a group's start, so each stays for many blocks.
     fitting = _local_bytes(target) // local_bytes

@@ -1,6 +1,8 @@
 // How rows reach the fused kernel on most GPUs: every work-item copies some chunks of each part.
 // gradient_gpu_arrival_bulk.cl offers the same functions.
 
+#define ARRIVES_IN_BULK 0
+
 typedef ulong Arrival;  // not needed here
 
 INLINE void prepare_arrival(__local Arrival *arrival) {}

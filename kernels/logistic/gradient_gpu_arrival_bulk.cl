@@ -2,6 +2,8 @@
 // lines, so that warps do not queue to issue copies. gradient_gpu_arrival_batches.cl offers the
 // same functions.
 
+#define ARRIVES_IN_BULK 1
+
 // A PTX mbarrier. It flips once every warp has ended a part and the part's bytes have landed.
 typedef ulong Arrival;
 

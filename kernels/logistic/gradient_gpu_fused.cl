@@ -1,6 +1,10 @@
 // Loss and gradient in one read of the rows. A work-group takes each tile through the three steps
 // of gradient_gpu_tile_steps.cl in turn.
 
+// A tall tile lasts long enough for the next copy to start late. So its stage is refilled at the
+// next tile's first barrier, which saves a barrier of its own.
+#define REFILLS_LATE (ARRIVES_IN_BULK && TEAMS > 1 && PARTS == 1 && STAGES > 1)
+
 // What a work-group keeps from block to block.
 typedef struct {
     __local Stage *stages;
@@ -22,7 +26,7 @@ typedef struct {
 // NVIDIA's compiler needs `__private` written out, here and in `add_part_gradient`.
 INLINE void add_tiles(Group *group, int tiles, __private BlockSums *own) {
     for (int tile = 0; tile < tiles; tile++) {
-        float4 logits[ROW_STEPS][OUTPUT_STEPS];
+        float4 logits[TEAM_STEPS][OUTPUT_STEPS];
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
             const uint number = group->parts_done + part;
@@ -30,9 +34,12 @@ INLINE void add_tiles(Group *group, int tiles, __private BlockSums *own) {
             await_part(part, &stage->arrival, number / STAGES);
             add_part_logits(part, stage->values, group->coefficients, logits);
         }
-        if (has_turn(0, 0))
+        if (has_turn(0, 0, MEMBER, MEMBERS))
             share_logits(logits, group->shares);
         barrier(CLK_LOCAL_MEM_FENCE);
+        if (REFILLS_LATE && group->parts_done > 0)
+            group->ahead = fetch_part(group->stages + (group->parts_done - 1) % STAGES, 0,
+                                      group->ahead, group->source);
 
         const float3 outcome = store_residuals(
             group->stages + (group->parts_done + PARTS - 1) % STAGES, group->shares,
@@ -46,8 +53,11 @@ INLINE void add_tiles(Group *group, int tiles, __private BlockSums *own) {
         for (int part = 0; part < PARTS; part++) {
             __local Stage *stage = group->stages + group->parts_done++ % STAGES;
             add_part_gradient(part, stage->values, residuals, own->gradient[part]);
-            barrier(CLK_LOCAL_MEM_FENCE);
-            group->ahead = fetch_part(stage, (part + STAGES) % PARTS, group->ahead, group->source);
+            if (!REFILLS_LATE) {
+                barrier(CLK_LOCAL_MEM_FENCE);
+                group->ahead =
+                    fetch_part(stage, (part + STAGES) % PARTS, group->ahead, group->source);
+            }
         }
         // Nothing waits for the loss, so it is found while the next tile arrives.
         own->loss += outcome.z * loss_of(outcome.xy);

@@ -2,14 +2,15 @@
 //
 // A work-group keeps the coefficients in local memory and a block's gradient in registers, with
 // the features dealt out among its warps. For each tile of rows, while later tiles arrive:
-//   1. each warp finds its features' share of the logits;
+//   1. each warp finds its features' share of the logits. A tile of 64 rows has two teams of warps,
+//      each of which takes 32 rows and deals out the features;
 //   2. ROW_ITEMS work-items to a row add up the shares and turn them into residuals;
 //   3. each warp adds to its features' gradient.
 // A block's float32 result then goes to the exact sums, so it does not matter which group took it.
 //
 // Constants, from gpu_tiles.py:
 //   WARPS       in a work-group; a power of two
-//   TILE_ROWS   16 or 32
+//   TILE_ROWS   16, 32 or 64; at most 32 * WARPS
 //   PARTS       1, or 2 to cut tiles down the middle when two whole ones do not fit
 //   STAGES      parts in local memory at once; at least PARTS
 //   *_STRIDE    chunks from one line of a local array to the next
@@ -20,13 +21,26 @@
 #define PART_STEPS ((FEATURE_STEPS + PARTS - 1) / PARTS)
 #define TURNS ((PART_STEPS + WARPS - 1) / WARPS)
 #define CHAINED_TURNS 4
-#define SHARES (WARPS < PART_STEPS ? WARPS : PART_STEPS)
+
+#define TEAMS (TILE_ROWS > 32 ? 2 : 1)
+#define TEAM_STEPS (ROW_STEPS / TEAMS)
+#define TEAM_ROW (WARP % TEAMS * TEAM_STEPS * STEP)
+#define MEMBERS (WARPS / TEAMS)
+// Odd steps go first to warp 0 in the gradient, so here they go to the next ones.
+#define MEMBER ((WARP / TEAMS + MEMBERS - 1) % MEMBERS)
+#define LOGIT_TURNS ((PART_STEPS + MEMBERS - 1) / MEMBERS)
+#define SHARES (MEMBERS < PART_STEPS ? MEMBERS : PART_STEPS)
+
+// A row's outputs are dealt out among its work-items in pieces, each of which is one read. Four
+// work-items take pairs, as a quad wrote them, so that banks do not clash.
 #define ROW_ITEMS (ITEMS / TILE_ROWS)
 #define EVEN_SPLIT ((OUTPUTS + ROW_ITEMS - 1) / ROW_ITEMS)
-// 1, 2 or a multiple of 4, to be read as vectors.
-#define ITEM_OUTPUTS (EVEN_SPLIT <= 2 ? EVEN_SPLIT : (EVEN_SPLIT + 3) / 4 * 4)
+#define PIECE (EVEN_SPLIT == 1 ? 1 : EVEN_SPLIT == 2 || ROW_ITEMS == 4 ? 2 : 4)
+#define ITEM_OUTPUTS ((EVEN_SPLIT + PIECE - 1) / PIECE * PIECE)
 #define OWN_ROW (ITEM / ROW_ITEMS)
-#define FIRST_OWN_OUTPUT (ITEM % ROW_ITEMS * ITEM_OUTPUTS)
+#define FIRST_OWN_OUTPUT (ITEM % ROW_ITEMS * PIECE)
+#define AFTER_FIRST(k) ((k) / PIECE * PIECE * ROW_ITEMS + (k) % PIECE)
+#define OWN_OUTPUT(k) (FIRST_OWN_OUTPUT + AFTER_FIRST(k))
 
 typedef struct {
     Chunk values[TILE_ROWS * VALUE_STRIDE];
@@ -88,11 +102,11 @@ INLINE Cursor fetch_part(__local Stage *stage, const int part, Cursor cursor, So
     return cursor;
 }
 
-// Whether this warp has a `turn`th step in a part. The compiler can tell for all but the last,
-// which is therefore taken first, while other warps have work to hide its waits.
-INLINE bool has_turn(const int part, const int turn) {
-    const int steps_left = steps_of(part) - turn * WARPS;
-    return steps_left >= WARPS || (steps_left > 0 && WARP < steps_left);
+// Whether one of some `warps` has a `turn`th step in a part. The compiler can tell for all but the
+// last, which is therefore taken first, while other warps have work to hide its waits.
+INLINE bool has_turn(const int part, const int turn, int warp, const int warps) {
+    const int steps_left = steps_of(part) - turn * warps;
+    return steps_left >= warps || (steps_left > 0 && warp < steps_left);
 }
 
 INLINE void load_all_outputs(__local const Chunk *lines, int step, const int stride,
@@ -111,57 +125,57 @@ INLINE void chain_all_outputs(Values values, const Factors *factors, float4 *cha
             chain[o] = plus_term(term, values, factors[o], chain[o]);
 }
 
-INLINE int corner_of(const int row_step, const int turn) {
-    return row_step * STEP * VALUE_STRIDE + turn * WARPS * STEP_VALUE_CHUNKS;
+INLINE int corner_of(const int row_step, const int feature_step) {
+    return row_step * STEP * VALUE_STRIDE + feature_step * STEP_VALUE_CHUNKS;
 }
 
-INLINE void chain_logits(const int turn, __local const Chunk *values,
-                         __local const Chunk *coefficients, float4 chain[ROW_STEPS][OUTPUT_STEPS]) {
+INLINE void chain_logits(const int step, __local const Chunk *values,
+                         __local const Chunk *coefficients,
+                         float4 chain[TEAM_STEPS][OUTPUT_STEPS]) {
     Factors factors[OUTPUT_STEPS];
-    load_all_outputs(coefficients, turn * WARPS, COEFFICIENT_STRIDE, factors);
+    load_all_outputs(coefficients, step, COEFFICIENT_STRIDE, factors);
 #pragma unroll
-    for (int r = 0; r < ROW_STEPS; r++)
-        chain_all_outputs(load_values(values, corner_of(r, turn), VALUE_STRIDE), factors, chain[r]);
+    for (int r = 0; r < TEAM_STEPS; r++)
+        chain_all_outputs(load_values(values, corner_of(r, step), VALUE_STRIDE), factors, chain[r]);
 }
 
 INLINE void add_part_logits(const int part, __local const Chunk *values,
                             __local const Chunk *coefficients,
-                            float4 logits[ROW_STEPS][OUTPUT_STEPS]) {
-    values += WARP * STEP_VALUE_CHUNKS;
-    coefficients += (part * PART_STEPS + WARP) * STEP_FACTOR_CHUNKS;
+                            float4 logits[TEAM_STEPS][OUTPUT_STEPS]) {
+    values += TEAM_ROW * VALUE_STRIDE + MEMBER * STEP_VALUE_CHUNKS;
+    coefficients += (part * PART_STEPS + MEMBER) * STEP_FACTOR_CHUNKS;
 #pragma unroll
-    for (int last = TURNS - 1; last >= 0; last -= CHAINED_TURNS) {
-        const bool is_first = part == 0 && last == TURNS - 1;
-        float4 chain[ROW_STEPS][OUTPUT_STEPS] = {{0.0f}};
+    for (int last = LOGIT_TURNS - 1; last >= 0; last -= CHAINED_TURNS) {
+        const bool is_first = part == 0 && last == LOGIT_TURNS - 1;
+        float4 chain[TEAM_STEPS][OUTPUT_STEPS] = {{0.0f}};
 #pragma unroll
         for (int turn = last; turn > last - CHAINED_TURNS; turn--)
-            if (turn >= 0 && has_turn(part, turn))
-                chain_logits(turn, values, coefficients, chain);
+            if (turn >= 0 && has_turn(part, turn, MEMBER, MEMBERS))
+                chain_logits(turn * MEMBERS, values, coefficients, chain);
 #pragma unroll
-        for (int r = 0; r < ROW_STEPS; r++)
+        for (int r = 0; r < TEAM_STEPS; r++)
 #pragma unroll
             for (int o = 0; o < OUTPUT_STEPS; o++)
                 logits[r][o] = is_first ? chain[r][o] : logits[r][o] + chain[r][o];
     }
 }
 
-INLINE void share_logits(float4 logits[ROW_STEPS][OUTPUT_STEPS], __local LogitShare *shares) {
+INLINE void share_logits(float4 logits[TEAM_STEPS][OUTPUT_STEPS], __local LogitShare *shares) {
 #pragma unroll
-    for (int r = 0; r < ROW_STEPS; r++)
+    for (int r = 0; r < TEAM_STEPS; r++)
 #pragma unroll
         for (int o = 0; o < OUTPUT_STEPS; o++) {
-            const int row = r * STEP + QUAD, output = o * STEP_OUTPUTS + 2 * QUAD_ITEM;
+            const int row = TEAM_ROW + r * STEP + QUAD, output = o * STEP_OUTPUTS + 2 * QUAD_ITEM;
             const float4 share = finished(logits[r][o], OUTPUTS - o * STEP_OUTPUTS);
-            *(__local float2 *)&shares[WARP][row][output] = share.xy;
-            *(__local float2 *)&shares[WARP][row + 8][output] = share.zw;
+            *(__local float2 *)&shares[MEMBER][row][output] = share.xy;
+            *(__local float2 *)&shares[MEMBER][row + 8][output] = share.zw;
         }
 }
 
-// Up to four of a work-item's outputs, in one read.
 INLINE float4 read_share(__local const float *first) {
-    if (ITEM_OUTPUTS == 1)
+    if (PIECE == 1)
         return *first;
-    if (ITEM_OUTPUTS == 2)
+    if (PIECE == 2)
         return (*(__local const float2 *)first).xyxy;
     return *(__local const float4 *)first;
 }
@@ -170,18 +184,17 @@ INLINE float4 read_share(__local const float *first) {
 INLINE void gather_logits(__local const LogitShare *shares, float unit,
                           const float *intercepts, float *logits) {
 #pragma unroll
-    for (int first = 0; first < ITEM_OUTPUTS; first += 4) {
-        const int output = FIRST_OWN_OUTPUT + first < OUTPUTS ? FIRST_OWN_OUTPUT + first : 0;
+    for (int first = 0; first < ITEM_OUTPUTS; first += PIECE) {
+        const int output = OWN_OUTPUT(first) < OUTPUTS ? OWN_OUTPUT(first) : 0;
         float4 sum = read_share(&shares[0][OWN_ROW][output]);
 #pragma unroll
         for (int share = 1; share < SHARES; share++)
             sum += read_share(&shares[share][OWN_ROW][output]);
         const float sums[4] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
-        for (int k = first; k < first + 4; k++)
-            if (k < ITEM_OUTPUTS)
-                logits[k] =
-                    FIRST_OWN_OUTPUT + k < OUTPUTS ? sums[k % 4] * unit + intercepts[k] : -INFINITY;
+        for (int k = first; k < first + PIECE; k++)
+            logits[k] =
+                OWN_OUTPUT(k) < OUTPUTS ? sums[k - first] * unit + intercepts[k] : -INFINITY;
     }
 }
 
@@ -198,12 +211,15 @@ INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
         largest = fmax(largest, from_partner(largest, mask, exchange));
 
     float of_label = 0.0f, own = 0.0f, others = 0.0f;
+    bool has_label = false;
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
         const float shifted = logits[k] - largest, odds = exp(shifted);
-        of_label = k == label ? shifted : of_label;
-        own = k == label ? odds : own;
-        logits[k] = k == label ? 0.0f : odds;
+        const bool is_label = AFTER_FIRST(k) == label;
+        has_label |= is_label;
+        of_label = is_label ? shifted : of_label;
+        own = is_label ? odds : own;
+        logits[k] = is_label ? 0.0f : odds;
         others += logits[k];
     }
 #pragma unroll
@@ -215,8 +231,8 @@ INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
     const float share = 1.0f / (own + others);
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
-        logits[k] = share * (k == label ? -others : logits[k]);
-    return (float2)(of_label, label >= 0 && label < ITEM_OUTPUTS ? others : 0.0f);
+        logits[k] = share * (AFTER_FIRST(k) == label ? -others : logits[k]);
+    return (float2)(of_label, has_label ? others : 0.0f);
 }
 
 // The work-item's part of its row's loss: all of it for the one that has the label.
@@ -228,7 +244,7 @@ INLINE float2 to_residuals(float *logits, int label, __local float *exchange) {
     float loss = 0.0f;
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
-        const float2 outcome = sigmoid_outcome(logits[k], k == label);
+        const float2 outcome = sigmoid_outcome(logits[k], AFTER_FIRST(k) == label);
         logits[k] = outcome.x;
         loss += outcome.y;
     }
@@ -252,7 +268,7 @@ INLINE float3 store_residuals(__local const Stage *last_part, __local const Logi
     const float2 outcome = to_residuals(own, label, exchange);
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++) {
-        const int output = FIRST_OWN_OUTPUT + k;
+        const int output = OWN_OUTPUT(k);
         own[k] *= weight;
         if (output < OUTPUTS)
             store_residual(residual_lines + output * RESIDUAL_STRIDE, OWN_ROW, own[k]);
@@ -274,12 +290,13 @@ INLINE void add_part_gradient(const int part, __local const Chunk *values,
     values += WARP * STEP_VALUE_CHUNKS;
 #pragma unroll
     for (int turn = TURNS - 1; turn >= 0; turn--) {
-        if (!has_turn(part, turn))
+        if (!has_turn(part, turn, WARP, WARPS))
             continue;
         float4 chain[OUTPUT_STEPS] = {0.0f};
 #pragma unroll
         for (int r = 0; r < ROW_STEPS; r++) {
-            const Values columns = load_transposed_values(values, corner_of(r, turn), VALUE_STRIDE);
+            const Values columns =
+                load_transposed_values(values, corner_of(r, turn * WARPS), VALUE_STRIDE);
             chain_all_outputs(columns, residuals[r], chain);
         }
 #pragma unroll
@@ -294,8 +311,8 @@ INLINE void add_loss_and_intercepts(__global long *sums, float loss, const float
                                     __local float *exchange) {
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
-        if (FIRST_OWN_OUTPUT + k < OUTPUTS)
-            shares[0][OWN_ROW][FIRST_OWN_OUTPUT + k] = own_gradient[k];
+        if (OWN_OUTPUT(k) < OUTPUTS)
+            shares[0][OWN_ROW][OWN_OUTPUT(k)] = own_gradient[k];
 #pragma unroll
     for (int mask = 1; mask < 32; mask *= 2)
         loss += from_partner(loss, mask, exchange);
@@ -318,7 +335,7 @@ INLINE void add_block_gradient(__global long *sums, float4 gradient[PARTS][TURNS
         for (int turn = 0; turn < TURNS; turn++)
 #pragma unroll
             for (int o = 0; o < OUTPUT_STEPS; o++)
-                if (has_turn(part, turn))
+                if (has_turn(part, turn, WARP, WARPS))
                     add_gradient(sums + (part * PART_STEPS + turn * WARPS) * STEP, WARP * STEP,
                                  o * STEP_OUTPUTS,
                                  finished(gradient[part][turn][o], OUTPUTS - o * STEP_OUTPUTS),
@@ -341,6 +358,6 @@ INLINE Cursor start_group(__local Stage *stages, __local Chunk *coefficients, fl
                           i % PADDED_FEATURES, parameters[i]);
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
-        intercepts[k] = parameters[INTERCEPTS + min(FIRST_OWN_OUTPUT + k, OUTPUTS - 1)];
+        intercepts[k] = parameters[INTERCEPTS + min(OWN_OUTPUT(k), OUTPUTS - 1)];
     return ahead;
 }

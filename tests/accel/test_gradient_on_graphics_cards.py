@@ -141,6 +141,17 @@ def test_a_loss_that_is_not_finite_is_reported_and_leaves_no_trace(runtime, targ
     assert np.array_equal(sums_of(engine, [data], parameters), before)
 
 
+def test_sums_last_for_as_long_as_any_view_of_them(runtime, target):
+    problem, data, parameters = random_case(100, *FUSED)
+    engine = engine_for(runtime, problem, target)
+    view = sums_of(engine, [data], parameters)[1:][:5]
+    before = view.copy()
+    for _ in range(3):
+        assert not np.array_equal(sums_of(engine, [data], -parameters)[1:6], before)
+    del engine
+    assert np.array_equal(view, before)
+
+
 CLEAN_RUN = """
 import dataclasses
 
@@ -154,6 +165,7 @@ runtime = oclgrind_runtime()
 for rule, tiles, shape in [
     (fused_plan, FusedTiles(1, 32, 1), (1, 1, "sigmoid", "float32")),
     (fused_plan, FusedTiles(2, 16, 2), (40, 11, "softmax", "uint8")),
+    (fused_plan, FusedTiles(4, 64, 1), (40, 11, "softmax", "uint8")),
     (fused_plan, FusedTiles(2, 16, 3, parts=2), (70, 9, "sigmoid", "float32")),
     (two_pass_plan, TwoPassTiles(1, 2, 8, 32, 2), (40, 11, "sigmoid", "uint8")),
     (two_pass_plan, TwoPassTiles(2, 1, 16, 16, 1), (5, 19, "softmax", "float32")),

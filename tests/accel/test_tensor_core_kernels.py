@@ -18,12 +18,9 @@ from gatewright.kernels.logistic.gpu_tiles import (
 )
 from gatewright.kernels.logistic.known_answer import relative_error
 from gatewright.kernels.logistic.problem import Problem, Rows
-from gatewright.kernels.target import Target
 from support.gradients import random_case, split_rows, sums_of
-from support.warps import SimulatedWarps
+from support.warps import HOPPER, SimulatedWarps
 
-# One work-group, so that it goes from block to block.
-HOPPER = Target(True, 1, 1, 48 << 10, 1024, 90)
 FUSED, TWO_PASS = FusedTiles(2, 32, 2), TwoPassTiles(2, 2, 16, 32, 2)
 BOTH_KERNELS = pytest.mark.parametrize("tiles", [FUSED, TWO_PASS], ids=["fused", "two-pass"])
 
@@ -52,7 +49,8 @@ def engine_for(warps, problem, tiles):
         (FusedTiles(1, 32, 2), (3, 1, "sigmoid", "float32"), True),
         (FusedTiles(2, 16, 3, parts=2), (70, 12, "sigmoid", "float32"), True),
         (FusedTiles(8, 16, 2), (784, 26, "softmax", "float32"), True),
-        (FusedTiles(8, 32, 2), (784, 26, "softmax", "uint8"), True),
+        (FusedTiles(8, 64, 2), (784, 26, "softmax", "uint8"), True),
+        (FusedTiles(4, 64, 3, parts=2), (150, 11, "sigmoid", "float32"), False),
         (FusedTiles(8, 32, 3), (130, 3, "softmax", "float32"), True),
         (TWO_PASS, (70, 19, "softmax", "float32"), False),
         (TWO_PASS, (70, 19, "softmax", "float32"), True),
