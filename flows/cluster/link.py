@@ -1,23 +1,33 @@
-"""One job's line to one worker. Every call on it ends: by an answer, an error or a deadline."""
+"""One job's link to one worker. Every call on it ends: by an answer, an error or a deadline."""
 
 import asyncio
 import pickle
+import time
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 from distributed import Client
+from distributed.comm.core import connect
+from distributed.comm.tcp import TCP
 
+from gatewright.accel.worker.line import LENGTH_BYTES, Line
 from gatewright.accel.worker.request import DeviceSummary
-from gatewright.accel.worker.service import HANDLER, Action
+from gatewright.accel.worker.service import HANDLER, LINE_HANDLER, Action
 from gatewright.storage.errors import GatewrightError, InputError, RunError
 
 PINGS_PER_TIMEOUT = 10
 DIRECT_CONNECTION_SECONDS = 3
+CLOSED = "its connection closed"
 
 
 class WorkerLostError(RunError):
     """The worker cannot finish the call. Another one may."""
+
+
+def _too_late(deadline: float) -> str:
+    return f"its device gave no result in {deadline:.0f} s"
 
 
 def _installer() -> bytes:
@@ -40,7 +50,7 @@ def _installer() -> bytes:
 
 
 class Link:
-    """Lives on the client's event loop."""
+    """Lives on the client's event loop, but for `start_call` and `finish_call`."""
 
     device: DeviceSummary
     """Known once the job is open."""
@@ -51,6 +61,9 @@ class Link:
         self.lost: str | None = None
         """Why this worker is out of the job."""
         self.answers = 0
+        self.has_free_line = False
+        """False while an answer is unread, so that it is never taken for a later call's."""
+        self._line: Line | None = None
         self._client = client
         self._job = job
         self._timeout = timeout
@@ -80,13 +93,38 @@ class Link:
             return  # The scheduler relays, as behind a tunnel or in Kubernetes.
         self._client.rpc.reuse(self.address, comm)
         self._is_direct = True
+        with suppress(OSError):  # TimeoutError is one. Calls then go through the handler.
+            async with asyncio.timeout(DIRECT_CONNECTION_SECONDS):
+                await self._open_line()
 
     async def request(self, action: Action, *arguments: Any, deadline: float) -> Any:
-        answer = pickle.loads(await self._guarded(self._send(action, arguments), deadline))
-        if isinstance(answer, GatewrightError):
-            raise answer
-        self.answers += 1
-        return answer
+        return self._unpacked(await self._guarded(self._send(action, arguments), deadline))
+
+    def start_call(self, method: str, arguments: tuple[Any, ...], deadline: float) -> None:
+        """Call the task on the free line, from the driver's own thread."""
+        assert self._line is not None
+        self.has_free_line = False
+        self._line_call = (time.monotonic(), deadline)
+        try:
+            self._line.set_patience(deadline)
+            self._line.send(pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
+        except OSError:
+            self._line.cut()  # `finish_call` reports it.
+
+    def finish_call(self) -> Any:
+        assert self._line is not None
+        started, deadline = self._line_call
+        try:
+            if self.device.kind == "gpu":
+                self._line.watch(started)
+            self._line.set_patience(max(started + deadline - time.monotonic(), 1))
+            reply = self._line.receive()
+        except OSError as error:
+            is_late = time.monotonic() >= started + deadline
+            reason = _too_late(deadline) if is_late else CLOSED
+            raise WorkerLostError(self.lost or reason) from error
+        self.has_free_line = True
+        return self._unpacked(reply)
 
     async def keep_alive(self) -> None:
         """Renew the job. A busy device still answers; only a frozen or cut-off worker does not.
@@ -110,10 +148,14 @@ class Link:
         self.lost = self.lost or reason
         for call in self._calls:
             call.cancel()
+        if self._line is not None:
+            self._line.cut()
 
     async def close(self) -> None:
         """Free the worker's memory now. If it cannot be told, its lease runs out."""
         self.drop("the job ended")
+        if self._line is not None:
+            self._line.close()
         if self._is_installed:
             try:
                 async with asyncio.timeout(1):
@@ -121,11 +163,28 @@ class Link:
             except (OSError, TimeoutError):
                 return
 
+    async def _open_line(self) -> None:
+        comm = await connect(self.address, **self._client.connection_args)
+        try:
+            if isinstance(comm, TCP) and (stream := comm.stream) is not None:
+                await comm.write({"op": LINE_HANDLER, "job": self._job, "reply": False})
+                await stream.read_bytes(LENGTH_BYTES)  # The worker has taken its end.
+                self._line, self.has_free_line = Line(comm), True
+        finally:
+            comm.abort()
+
+    def _unpacked(self, reply: bytes) -> Any:
+        answer = pickle.loads(reply)
+        if isinstance(answer, GatewrightError):
+            raise answer
+        self.answers += 1
+        return answer
+
     async def _ping(self) -> None:
         try:
             await (self._send("renew", ()) if self._is_installed else self._relay({"op": "ping"}))
         except OSError:
-            self.drop("its connection closed")
+            self.drop(CLOSED)
 
     async def _guarded(self, work: Awaitable[Any], deadline: float) -> Any:
         call = asyncio.ensure_future(work)
@@ -134,11 +193,11 @@ class Link:
             if self.lost is None:
                 await asyncio.wait([call], timeout=deadline)
             if not call.done():
-                self.drop(f"its device gave no result in {deadline:.0f} s")
+                self.drop(_too_late(deadline))
             elif not call.cancelled():
                 return call.result()
         except OSError:
-            self.drop("its connection closed")
+            self.drop(CLOSED)
         finally:
             self._calls.discard(call)
             call.cancel()

@@ -8,6 +8,8 @@ import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self, cast
 
 from distributed.comm.addressing import get_address_host
@@ -101,18 +103,18 @@ class Pool:
         self, method: str, arguments: Mapping[Link, tuple[Any, ...]], deadline: float | None = None
     ) -> dict[Link, Any]:
         """Call several workers at once. Those that drop out are missing from the answers."""
-
-        async def gather() -> list[Any]:
-            limit = deadline or self.deadline
-            calls = [self._call(link, method, given, limit) for link, given in arguments.items()]
-            return await asyncio.gather(*calls, return_exceptions=True)
-
+        limit = deadline or self.deadline
+        results: dict[Link, Callable[[], Any]] = {}
+        for link, given in arguments.items():
+            if link.has_free_line and link.lost is None:
+                link.start_call(method, given, limit)
+                results[link] = partial(self._finish_call, link)
+            else:
+                results[link] = self.submit(link, method, *given, deadline=limit).result
         answers = {}
-        for link, answer in zip(arguments, self._submit(gather()).result(), strict=True):
-            if not isinstance(answer, BaseException):
-                answers[link] = answer
-            elif not isinstance(answer, WorkerLostError):
-                raise answer
+        for link, result in results.items():
+            with suppress(WorkerLostError):
+                answers[link] = result()
         return answers
 
     def map(self, method: str, items: Iterable[Any], *, per_worker: int = 2) -> Iterator[Any]:
@@ -163,6 +165,14 @@ class Pool:
                     finished[position] = (link, future.result())
                 except WorkerLostError:
                     again.append((position, item))
+
+    def _finish_call(self, link: Link) -> Any:
+        try:
+            answer = link.finish_call()
+        except RunError as error:
+            raise self._submit(self._loss_by(error, link)).result() from error
+        self.used[link.address] = link
+        return answer
 
     def _submit(self, work: Coroutine[Any, Any, Any]) -> "Future[Any]":
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -324,17 +334,20 @@ class Pool:
     ) -> Any:
         try:
             answer = await link.request("call", method, arguments, deadline=deadline)
-        except JobExpiredError as error:
+        except RunError as error:
+            raise await self._loss_by(error, link) from error
+        self.used[link.address] = link
+        return answer
+
+    async def _loss_by(self, error: RunError, link: Link) -> WorkerLostError:
+        if isinstance(error, JobExpiredError):
             # Forgotten here, it is adopted again like a worker that has just joined.
             link.drop(str(error))
             if self._links.get(link.address) is link:
                 del self._links[link.address]
-            raise WorkerLostError(str(error)) from error
-        except RunError as error:
+        else:
             self._lose(link, str(error))
-            raise WorkerLostError(str(error)) from error
-        self.used[link.address] = link
-        return answer
+        return WorkerLostError(str(error))
 
     def _lose(self, link: Link, reason: str) -> None:
         link.drop(reason)

@@ -113,12 +113,14 @@ def await_newcomer(nodes, known):
         service = dask_worker.extensions.get("gatewright")
         if not service or not any(job.task for job in service.jobs.values()):
             return False
-        call, service.methods = service._call, set()
-        service._call = lambda *given: service.methods.add(given[1]) or call(*given)
+        task = [*service.jobs.values()][-1].task
+        name = "sums" if hasattr(task, "sums") else "infer"
+        work, service.calls = getattr(task, name), []
+        setattr(task, name, lambda *given: service.calls.append(name) or work(*given))
         return True
 
     def has_worked(dask_worker):
-        return bool(dask_worker.extensions["gatewright"].methods & {"sums", "infer"})
+        return bool(dask_worker.extensions["gatewright"].calls)
 
     wait_until(lambda: nodes.client.run(watch, workers=[address])[address])
     time.sleep(0.5)  # for its answer to reach the driver
