@@ -48,8 +48,13 @@ def one_blas_thread() -> Iterator[None]:
                 _set_threads(library, threads)
 
 
+def blas_threads() -> ThreadPoolExecutor:
+    """They end when it is closed or dropped."""
+    return ThreadPoolExecutor(os.cpu_count(), initializer=_pin_this_thread)
+
+
 def on_threads(work: Callable[[Any], Result], pieces: Iterable[Any]) -> list[Result]:
-    with ThreadPoolExecutor(os.cpu_count(), initializer=_pin_this_thread) as threads:
+    with blas_threads() as threads:
         return list(threads.map(work, pieces))
 
 

@@ -1,19 +1,23 @@
 """The inverse of a positive definite matrix, in the form that is quickest to apply."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 from scipy.linalg import get_lapack_funcs
 
+from gatewright.flows.solvers.blas import blas_threads
 from gatewright.kernels.logistic.problem import Floats
 
 Matrix = npt.NDArray[Any]
 
 # A panel stays in cache from its product to that of its transpose.
 PANEL_ROWS = 160
+# More threads than this queue for the interpreter, and fewer values are done before they wake.
+STACKS = 4
+THREADED_VALUES = 1 << 21
 
 
 class Inverse:
@@ -24,8 +28,8 @@ class Inverse:
     """
 
     def __init__(self, matrix: Matrix, diagonal: Floats | float = 0.0) -> None:
-        self._units: Floats = 1 / np.sqrt(matrix.diagonal().astype(float) + diagonal)
-        units = self._units.astype(matrix.dtype)
+        self.units: Floats = 1 / np.sqrt(matrix.diagonal().astype(float) + diagonal)
+        units = self.units.astype(matrix.dtype)
         matrix *= units
         matrix *= units[:, None]
         factorise = get_lapack_funcs("potrf", [matrix])
@@ -35,16 +39,39 @@ class Inverse:
             np.fill_diagonal(matrix, 1 + ridge)
             factor, failed = factorise(matrix.T, lower=True)
             ridge *= 30
-        self._panels = list(_inverted_panels(factor))
+        self.panels = list(_inverted_panels(factor))
 
     def times(self, rows: Floats) -> Floats:
         """Apply the inverse to each row."""
-        scaled = (rows * self._units).astype(self._panels[0].dtype)
-        result = np.zeros_like(scaled)
-        for panel in self._panels:
-            width = panel.shape[1]
-            result[:, :width] += scaled[:, :width] @ panel.T @ panel
-        return np.asarray(result * self._units)
+        return _applied(rows, self.units, self.panels)
+
+
+class Inverses:
+    """Several of one size, in stacks: a thread applies a whole stack in a few calls."""
+
+    def __init__(self, inverses: Sequence[Inverse]) -> None:
+        values = len(inverses) * sum(panel.size for panel in inverses[0].panels)
+        count = min(STACKS, len(inverses)) if values >= THREADED_VALUES else 1
+        self._map = blas_threads().map if count > 1 else map
+        self._units, self._panels = [], []
+        for members in np.array_split(np.array(inverses), count):
+            self._units.append(np.stack([member.units[None] for member in members]))
+            levels = zip(*(member.panels for member in members), strict=True)
+            self._panels.append([np.stack(level) for level in levels])
+
+    def times(self, rows: Floats) -> Floats:
+        """Apply each inverse to its own row."""
+        stacks = np.array_split(rows[:, None], len(self._units))
+        return np.concatenate(list(self._map(_applied, stacks, self._units, self._panels)))[:, 0]
+
+
+def _applied(rows: Floats, units: Floats, panels: list[Matrix]) -> Floats:
+    scaled = (rows * units).astype(panels[0].dtype)
+    result = np.zeros_like(scaled)
+    for panel in panels:
+        width = panel.shape[-1]
+        result[..., :width] += scaled[..., :width] @ panel.mT @ panel
+    return np.asarray(result * units)
 
 
 def _inverted_panels(factor: Matrix) -> Iterator[Matrix]:

@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from gatewright.flows.solvers.blas import Matrix, on_threads, shared_gram, weighted_gram
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE, Curvature, RowCurvature
-from gatewright.flows.solvers.inverse import Inverse
+from gatewright.flows.solvers.inverse import Inverse, Inverses
 from gatewright.flows.solvers.lasso import Quadratic
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.solvers.proximal import Proximal
@@ -249,9 +249,7 @@ class Preconditioner:
     def _dense_by_class(self, columns: Columns) -> Solve:
         gram = shared_gram if len(self._class_means) == 1 else weighted_gram
         inverses = on_threads(lambda own: self._dense(columns, own, gram), self.rows.variances.T)
-        return lambda gradient: np.concatenate(
-            [inverse.times(row[None]) for inverse, row in zip(inverses, gradient, strict=True)]
-        )
+        return Inverses(inverses).times
 
     def _dense_shared(self, columns: Columns) -> Solve:
         inverse = self._dense(columns, self.rows.variances.mean(axis=1), shared_gram)
