@@ -31,9 +31,10 @@ class Line:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # An answer may wait long for its turn to be read.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
         self._incoming = self._socket.makefile("rb")
-        self._closers = [
-            weakref.finalize(self, end.close) for end in (self._incoming, self._socket)
-        ]
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        parts = (self._selector, self._incoming, self._socket)
+        self._closers = [weakref.finalize(self, part.close) for part in parts]
 
     def set_patience(self, seconds: float) -> None:
         self._socket.settimeout(seconds)
@@ -43,10 +44,8 @@ class Line:
 
     def watch(self, since: float) -> None:
         """Poll briefly for a message. A thread that sleeps instead wakes late, to cold caches."""
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            while time.monotonic() < since + WATCH_SECONDS and not selector.select(0):
-                pass
+        while time.monotonic() < since + WATCH_SECONDS and not self._selector.select(0):
+            pass
 
     def receive(self) -> bytes:
         return self._read(int.from_bytes(self._read(LENGTH_BYTES)))

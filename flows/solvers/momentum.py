@@ -37,7 +37,7 @@ class Momentum(Descent):
             self.has_descended(state, value, line) or (from_point and line.end_slope <= 0)
         )
         length = min(line.best_length, LONGEST)
-        target = origin + length * (trial - origin)
+        target = _between(origin, trial, length)
         interpolates = self._is_parabola(state, line, value) and (
             not self.objective.is_sparse or _passes_no_zero(origin, trial, target)
         )
@@ -113,4 +113,7 @@ def _passes_no_zero(origin: Floats, trial: Floats, target: Floats) -> bool:
 
 
 def _between(start: Floats, end: Floats, length: float) -> Floats:
-    return start + length * (end - start)
+    result = end - start
+    result *= length
+    result += start
+    return result

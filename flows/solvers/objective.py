@@ -115,7 +115,7 @@ class Objective:
         )
 
     def penalty(self, parameters: Floats) -> float:
-        ridge = 0.5 * np.einsum("kj,kj,j->", parameters, parameters, self.l2)
+        ridge = 0.5 * np.sum(np.einsum("kj,kj->j", parameters, parameters) * self.l2)
         return float(ridge + (np.sum(self.l1 * np.abs(parameters)) if self.is_sparse else 0))
 
     def for_device(self, parameters: Floats) -> Floats:
@@ -132,11 +132,11 @@ class Objective:
             for sign, rows in ((1, outliers), (-1, stand_ins)):
                 own = reference.loss_and_gradient(rows, parameters, self.problem.link)
                 loss, gradient = loss + sign * own[0], gradient + sign * own[1]
-        gradient = gradient / self.rows
+        gradient = gradient * (1 / self.rows)
         if self.problem.row_type == "uint8":
             gradient[:, :-1] -= gradient[:, -1:] * self._centre
             gradient[:, :-1] /= self._scale
-        gradient *= self.varies
+        gradient[:, ~self.varies] = 0
         gradient += self.l2 * parameters
         return loss / self.rows + self.penalty(parameters), gradient
 

@@ -83,7 +83,8 @@ class Preconditioner:
 
         coupled = self._coupled_columns()
         rest = np.setdiff1d(np.arange(width), coupled)
-        self._parts: list[tuple[Columns | slice, Solve]] = []
+        self._parts: list[tuple[Columns, Solve]] = []
+        self._solve_all: Solve | None = None
         self.operations = sample_rows * (len(coupled) * outputs) ** 2
         """Roughly what building another would cost."""
         self._is_whole = len(rest) == 0 or working_set is not None
@@ -117,15 +118,19 @@ class Preconditioner:
             # Before the first step, every class has the same curvature but for a factor.
             differ = has_room and parameters[:, :-1].any() and self._classes_differ(rest)
             solve = self._dense_by_class(rest) if differ else self._dense_shared(rest)
-        self._parts.append((rest if len(coupled) else slice(None), solve))
+        self._parts.append((rest, solve))
+        self._solve_all = None if len(coupled) else solve
 
     def solve(self, gradient: Floats) -> Floats:
         # A softmax is flat along a shift of all its classes, and the ridge optimum has none.
         if self._centres_classes:
             gradient = gradient - gradient.mean(axis=0)
-        result = np.zeros_like(gradient)
-        for columns, solve in self._parts:
-            result[:, columns] = solve(gradient[:, columns])
+        if self._solve_all is not None:
+            result = self._solve_all(gradient)
+        else:
+            result = np.zeros_like(gradient)
+            for columns, solve in self._parts:
+                result[:, columns] = solve(gradient[:, columns])
         if self._centres_classes:
             result -= result.mean(axis=0)
         return result

@@ -4,17 +4,20 @@ When a worker drops out, its shards are placed elsewhere and the iteration is do
 sums are exact, so nothing of this shows in the result.
 """
 
+import functools
 import math
 import statistics
 import time
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from gatewright.accel.worker.gradient_task import Offer, Partial
 from gatewright.flows.cluster.workers import Member, Workers
 from gatewright.flows.monitor import Monitor
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.training.placement import Pace, place, shard_counts
-from gatewright.kernels.logistic.exact_sums import decode, zero_sums
+from gatewright.kernels.logistic.exact_sums import decode
 from gatewright.kernels.logistic.preparation import Sample, joined
 from gatewright.kernels.logistic.problem import Floats
 from gatewright.storage.runs import WorkerRecord
@@ -88,9 +91,8 @@ class Reducer:
             )
             if len(partials) == len(busy):
                 break
-        total = zero_sums(problem)
+        total = functools.reduce(np.add, (partial.sums for partial in partials.values()))
         for member, partial in partials.items():
-            total += partial.sums
             _record(self._workers[member], partial)
         self._passes += 1
         loss, gradient = decode(total, problem)
