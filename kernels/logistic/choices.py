@@ -18,4 +18,4 @@ def plan_choices(problem: Problem, target: Target) -> dict[str, KernelPlan]:
 def problem_shape(problem: Problem) -> str:
     """All that the choice depends on."""
     rows = f"{problem.features} {'moderate ' * problem.is_moderate}{problem.row_type} features"
-    return f"{rows}, {problem.outputs} {problem.link} outputs"
+    return f"{rows}, {problem.outputs} {problem.link} output{'s' * (problem.outputs > 1)}"
