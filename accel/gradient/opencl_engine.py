@@ -71,9 +71,8 @@ class OpenCLEngine:
         if self._plan.half_pairs:
             padded = self._host_parameters[: -outputs - 1]  # in one piece, which is quicker
             largest = max(padded.max(), -padded.min())
-            unit = 2.0 ** (max(math.frexp(largest)[1], LEAST_EXPONENT) - HALF_EXPONENT)
-            padded *= np.float32(1 / unit)
-            self._host_parameters[-1] = unit
+            exponent = max(math.frexp(largest)[1], LEAST_EXPONENT)
+            self._host_parameters[-1] = 2.0 ** (exponent - HALF_EXPONENT)
 
     def _pinned_sums(self) -> Sums:
         """Copying a wide model's sums would add a tenth to a GPU's time, so the caller gets the

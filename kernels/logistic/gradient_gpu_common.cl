@@ -44,9 +44,12 @@ typedef uint4 Chunk;
 #define RESIDUAL_UNIT 0x1p-14f
 #define GRADIENT_UNIT (VALUE_UNIT * RESIDUAL_UNIT)
 #define LOGIT_UNIT(intercepts) (VALUE_UNIT * (intercepts)[OUTPUTS])
+// The unit is a power of two, so negating its exponent inverts it exactly.
+#define COEFFICIENT_SCALE(intercepts) as_float((254 << 23) - as_int((intercepts)[OUTPUTS]))
 #else
 #define GRADIENT_UNIT 1.0f
 #define LOGIT_UNIT(intercepts) 1.0f
+#define COEFFICIENT_SCALE(intercepts) 1.0f
 #endif
 
 #if FACTORS_STAY_ON_CHIP

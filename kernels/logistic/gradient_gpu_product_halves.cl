@@ -36,7 +36,7 @@ INLINE void store_factor(Place place, float factor) {
     store_f16(place, 2, LOW_SCALE * store_f16(place, 0, factor));
 }
 
-// The host has scaled the coefficients.
+// The caller has scaled the coefficient.
 INLINE void store_coefficient(FACTOR_SPACE Chunk *line, uint feature, float coefficient) {
     store_factor(even_first_place(line, feature), coefficient);
 }

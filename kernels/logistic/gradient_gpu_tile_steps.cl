@@ -352,10 +352,11 @@ INLINE Cursor start_group(__local Stage *stages, __local Chunk *coefficients, fl
 #pragma unroll
     for (int i = 0; i < STAGES; i++)
         ahead = fetch_part(stages + i, i % PARTS, ahead, source);
+    const float scale = COEFFICIENT_SCALE(parameters + INTERCEPTS);
 #pragma unroll 8
     for (uint i = ITEM; i < INTERCEPTS; i += ITEMS)
         store_coefficient(coefficients + i / PADDED_FEATURES * COEFFICIENT_STRIDE,
-                          i % PADDED_FEATURES, parameters[i]);
+                          i % PADDED_FEATURES, parameters[i] * scale);
 #pragma unroll
     for (int k = 0; k < ITEM_OUTPUTS; k++)
         intercepts[k] = parameters[INTERCEPTS + min(OWN_OUTPUT(k), OUTPUTS - 1)];

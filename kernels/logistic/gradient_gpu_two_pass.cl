@@ -84,7 +84,8 @@ INLINE void add_stage(Values values[DEPTH_STEPS][WARP_STEPS], __local const Chun
 __kernel void store_coefficients(__global const float *parameters, __global Chunk *coefficients) {
     const size_t i = get_global_id(0);
     if (i < INTERCEPTS)
-        store_coefficient(coefficients + i / STEP * STEP_FACTOR_CHUNKS, i % STEP, parameters[i]);
+        store_coefficient(coefficients + i / STEP * STEP_FACTOR_CHUNKS, i % STEP,
+                          parameters[i] * COEFFICIENT_SCALE(parameters + INTERCEPTS));
 }
 
 // `rows` and `coefficients` are this work-group's first lines.
