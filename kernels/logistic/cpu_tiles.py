@@ -79,6 +79,7 @@ def _plan(problem: Problem, target: Target, tiles: CpuTiles) -> KernelPlan:
             "WIDE_OUTPUTS": (groups - narrow_groups) * class_group,
             "ROW_GROUP": row_group,
             "STRIP": strip,
+            "LARGE_MODEL": 4 * problem.outputs * padded_features > target.block_bytes,
             "PREFETCH_BYTES": prefetch_bytes,
             "PREFETCH_PERIOD": prefetch_period,
         },

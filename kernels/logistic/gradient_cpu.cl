@@ -11,6 +11,7 @@
 //                 this many and the rest in groups of one fewer
 //   ROW_GROUP     rows held in registers for the logits; divides LANES
 //   STRIP         vectors of features held in registers for the gradient
+//   LARGE_MODEL   whether a block's gradient outgrows the cache, and so must be prefetched
 
 #define LANES 16
 #define VECTORS (PADDED_FEATURES / LANES)
@@ -141,6 +142,11 @@ INLINE float16 to_residuals(__global float16 *logits, int16 labels, float16 weig
 INLINE void group_gradient(__global const Stored *strip, int rows, const int width,
                            __global const float *residuals, const int outputs,
                            __global float16 *gradient, Prefetch *ahead) {
+#if PREFETCH_BYTES && LARGE_MODEL
+    FOR_EACH_OF(k, outputs, CLASS_GROUP)
+        FOR_EACH_OF(v, width, STRIP)
+            __builtin_prefetch((__global const char *)(gradient + k * VECTORS + v), 0, 2);
+#endif
     float16 sum[CLASS_GROUP][STRIP] = {{0.0f}};
     for (size_t row = 0; row < rows; row++) {
         if (row % PREFETCH_PERIOD == 0)

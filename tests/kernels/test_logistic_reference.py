@@ -62,7 +62,7 @@ def test_cpu_tiles_cover_every_output_and_are_never_zero(
     assert plans.keys() == plan_choices(problem, Target(vector_floats=vector_floats)).keys()
     for plan in plans.values():
         tiles = plan.tiles
-        assert min(tiles.values()) > 0
+        assert min(size for name, size in tiles.items() if name != "LARGE_MODEL") > 0
         assert tiles["TILE_ROWS"] % 16 == tiles["WIDE_OUTPUTS"] % tiles["CLASS_GROUP"] == 0
         rest = outputs - tiles["WIDE_OUTPUTS"]
         assert rest == 0 or (rest > 0 and rest % (tiles["CLASS_GROUP"] - 1) == 0)
