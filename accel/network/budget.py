@@ -62,7 +62,7 @@ def plan_budget(
     if batch_size is None:
         # A device is kept busy by the number of values, whatever their width.
         as_floats = (size * FLOAT_BYTES // value_bytes for size in (plan.pool_bytes, weights))
-        batch_size = min(most, efficient_batch_size(target, *as_floats))
+        batch_size = min(most, efficient_batch_size(target, *as_floats, value_bytes=value_bytes))
     elif batch_size > most:
         raise InputError(
             f"A batch of {batch_size:,} images does not fit on {runtime.device}. "

@@ -13,7 +13,8 @@ Tile = TypeVar("Tile")
 
 CPU_TASKS_PER_CORE = 8
 BATCH_BYTES_PER_UNIT = 16 << 20
-SMALLEST_EFFICIENT_BATCH = 8
+# By the bytes in a value. With one, arithmetic is quicker, and needs more images to repay a read.
+SMALLEST_EFFICIENT_BATCH = {4: 8, 1: 16}
 LARGEST_EFFICIENT_BATCH = 1024
 GPU_GROUP_ITEMS = 128
 # The least that a GPU is taken to have when it reports nothing.
@@ -179,12 +180,15 @@ def _most_group_items(target: Target) -> int:
     return target.max_group_items or GPU_LEAST_GROUP_ITEMS
 
 
-def efficient_batch_size(target: Target, image_bytes: int, weight_bytes: int) -> int:
+def efficient_batch_size(
+    target: Target, image_bytes: int, weight_bytes: int, *, value_bytes: int = 4
+) -> int:
     """Enough images to repay reading the weights and to occupy every compute unit, but no more.
 
     On a CPU, a larger batch would only push its own activations out of the caches.
     """
     units = target.compute_units
     by_memory = max(BATCH_BYTES_PER_UNIT * max(1, units), weight_bytes // 3) // max(1, image_bytes)
-    images = min(max(by_memory, units // 2, SMALLEST_EFFICIENT_BATCH), LARGEST_EFFICIENT_BATCH)
+    least = max(units // 2, SMALLEST_EFFICIENT_BATCH[value_bytes])
+    images = min(max(by_memory, least), LARGEST_EFFICIENT_BATCH)
     return 1 << (images.bit_length() - 1)

@@ -27,7 +27,8 @@ def test_no_rule_gives_zero_whatever_a_device_reports(target, pixels, outputs, s
     assert 1 <= blocks <= tiles.ceil_div(pixels, tile.pixels)
     assert tiles.gpu_tile(target, pixels, outputs, 1) in tiles.GPU_TILES
     assert 1 <= tiles.items_per_group(target) <= (target.max_group_items or 64)
-    assert tiles.efficient_batch_size(target, size_bytes, outputs) >= 1
+    for value_bytes in (1, 4):
+        assert tiles.efficient_batch_size(target, size_bytes, outputs, value_bytes=value_bytes) >= 1
 
 
 @pytest.mark.parametrize("tile", tiles.GPU_TILES)
