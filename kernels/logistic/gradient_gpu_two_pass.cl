@@ -324,8 +324,6 @@ void gradient(__global const Chunk *values, __global const int2 *blocks, int fir
         i = i + 1 == STAGES ? 0 : i + 1;
     }
 
-    if (has_intercept)
-        add_fixed_point(sums + INTERCEPTS + first_output + ITEM, intercept_sum, scale);
 #pragma unroll
     for (int f = 0; f < WARP_STEPS; f++) {
         const int feature = first_feature + WARP * WARP_LINES + f * STEP;
@@ -334,4 +332,7 @@ void gradient(__global const Chunk *values, __global const int2 *blocks, int fir
             if (feature < PADDED_FEATURES)
                 add_gradient(sums, feature, first_output + o * STEP_OUTPUTS, sum[f][o], scale);
     }
+    // Last, because PoCL 5 miscompiles whatever follows this branch.
+    if (has_intercept)
+        add_fixed_point(sums + INTERCEPTS + first_output + ITEM, intercept_sum, scale);
 }
