@@ -17,9 +17,9 @@ BLOCK_ROWS = 512
 TILE_ROWS = (16, 32, 64, 128)
 USUAL_MOST_TILE_ROWS = 64
 # (classes, rows) whose sums stay in registers, the usual one first. AVX-512 has 32 registers; a
-# narrower machine has 16, and needs two for a vector.
+# narrower machine has 16, of half the width.
 WIDE_REGISTER_TILES = ((6, 4), (3, 8), (13, 2), (4, 4))
-NARROW_REGISTER_TILES = ((3, 2), (6, 1), (1, 4))
+NARROW_REGISTER_TILES = ((6, 2), (3, 4), (4, 2))
 
 
 class CpuTiles(NamedTuple):
@@ -60,11 +60,12 @@ def _row_bytes(problem: Problem) -> int:
 def _plan(problem: Problem, target: Target, tiles: CpuTiles) -> KernelPlan:
     tile_rows, class_group, row_group, strip = tiles
     padded_features = round_up(problem.features, LANES)
-    vectors = padded_features // LANES
+    register_lanes = LANES if target.vector_floats >= LANES else LANES // 2
+    registers = padded_features // register_lanes
     groups = math.ceil(problem.outputs / class_group)
     narrow_groups = groups * class_group - problem.outputs
 
-    inner_steps = groups * (vectors / row_group + math.ceil(vectors / strip))
+    inner_steps = groups * (registers / row_group + math.ceil(registers / strip))
     lines_per_step = _row_bytes(problem) / CACHE_LINE / inner_steps
     prefetch_period = 2 ** max(0, math.floor(-math.log2(lines_per_step)))
     prefetch_bytes = CACHE_LINE * math.ceil(lines_per_step) if target.clang_builtins else 0
@@ -74,6 +75,7 @@ def _plan(problem: Problem, target: Target, tiles: CpuTiles) -> KernelPlan:
         tiling=tiling_name("cached", tiles),
         source="logistic/gradient_cpu.cl",
         tiles={
+            "REGISTER_LANES": register_lanes,
             "TILE_ROWS": tile_rows,
             "CLASS_GROUP": class_group,
             "WIDE_OUTPUTS": (groups - narrow_groups) * class_group,

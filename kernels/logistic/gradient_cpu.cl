@@ -6,26 +6,42 @@
 // of exact sums, so it does not matter which core took it.
 //
 // Constants, from cpu_tiles.py:
-//   TILE_ROWS     rows that stay in cache; a multiple of LANES
-//   CLASS_GROUP   outputs held in registers at once; the first WIDE_OUTPUTS go in groups of
-//                 this many and the rest in groups of one fewer
-//   ROW_GROUP     rows held in registers for the logits; divides LANES
-//   STRIP         vectors of features held in registers for the gradient
-//   LARGE_MODEL   whether a block's gradient outgrows the cache, and so must be prefetched
+//   REGISTER_LANES  floats in a register, which the two products work in; 8 or 16
+//   TILE_ROWS       rows that stay in cache; a multiple of LANES
+//   CLASS_GROUP     outputs held in registers at once; the first WIDE_OUTPUTS go in groups of
+//                   this many and the rest in groups of one fewer
+//   ROW_GROUP       rows held in registers for the logits; divides LANES
+//   STRIP           registers of features held for the gradient
+//   LARGE_MODEL     whether a block's gradient outgrows the cache, and so must be prefetched
 
 #define LANES 16
 #define VECTORS (PADDED_FEATURES / LANES)
+#define ROW_REGISTERS (PADDED_FEATURES / REGISTER_LANES)
 #define TILE_VECTORS (TILE_ROWS / LANES)
 #define INLINE static inline __attribute__((always_inline))
 // A loop over values held in registers. PoCL unrolls before it inlines, when `count` is not yet
 // known to be a constant, so the bound is `most` and the surplus turns are dropped later.
+// Of two nested ones, the inner one's operands take registers too, so it is the shorter.
 #define FOR_EACH_OF(i, count, most) _Pragma("unroll") for (int i = 0; i < most; i++) if (i < count)
 
-#if BYTE_ROWS
-typedef uchar16 Stored;
+#if REGISTER_LANES == 16
+#define OF_REGISTER(name) name##16
 #else
-typedef float16 Stored;
+#define OF_REGISTER(name) name##8
 #endif
+#define to_register OF_REGISTER(convert_float)
+typedef OF_REGISTER(float) Register;
+#if BYTE_ROWS
+typedef OF_REGISTER(uchar) Stored;
+#else
+typedef Register Stored;
+#endif
+
+// A register for each of LANES rows.
+typedef union {
+    Register of_row[LANES];
+    float16 vectors[REGISTER_LANES];
+} RowSums;
 
 // The next tile's cache lines are requested a few at a time from the inner loops, so that
 // memory is read while the arithmetic runs.
@@ -49,10 +65,11 @@ INLINE float16 add_neighbours(float16 a, float16 b) {
     return (float16)(a.even, b.even) + (float16)(a.odd, b.odd);
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i]. Overwrites `vectors`.
-INLINE float16 sum_each(float16 *vectors) {
+// Lane i of the result is the sum of the lanes of row i. Overwrites `sums`.
+INLINE float16 sum_each(RowSums *sums) {
+    float16 *vectors = sums->vectors;
 #pragma unroll
-    for (int count = LANES / 2; count > 0; count /= 2)
+    for (int count = REGISTER_LANES / 2; count > 0; count /= 2)
 #pragma unroll
         for (int i = 0; i < count; i++)
             vectors[i] = add_neighbours(vectors[2 * i], vectors[2 * i + 1]);
@@ -68,30 +85,32 @@ INLINE float sum_lanes(float16 vector) {
 // Logits of `outputs` outputs from `first`, for a tile. `logits` is [OUTPUTS][TILE_VECTORS].
 INLINE void group_logits(__global const Stored *tile, int rows, __global const float *parameters,
                          int first, const int outputs, __global float16 *logits, Prefetch *ahead) {
-    __global const float16 *coefficients = (__global const float16 *)parameters + first * VECTORS;
+    __global const Register *coefficients =
+        (__global const Register *)parameters + first * ROW_REGISTERS;
     for (int base = 0; base < rows; base += LANES) {
-        float16 products[CLASS_GROUP][LANES];
+        RowSums products[CLASS_GROUP];
         for (int row = 0; row < LANES; row += ROW_GROUP) {
-            __global const Stored *group = tile + (size_t)(base + row) * VECTORS;
-            float16 sum[CLASS_GROUP][ROW_GROUP] = {{0.0f}};
-            for (size_t v = 0; v < VECTORS; v++) {
+            __global const Stored *group = tile + (size_t)(base + row) * ROW_REGISTERS;
+            Register sum[CLASS_GROUP][ROW_GROUP] = {{0.0f}};
+            for (size_t v = 0; v < ROW_REGISTERS; v++) {
                 if (v % PREFETCH_PERIOD == 0)
                     prefetch_some(ahead);
-#pragma unroll
-                for (int r = 0; r < ROW_GROUP; r++) {
-                    const float16 x = convert_float16(group[r * VECTORS + v]);
-                    FOR_EACH_OF(k, outputs, CLASS_GROUP)
-                        sum[k][r] += x * coefficients[k * VECTORS + v];
-                }
+#if ROW_GROUP > CLASS_GROUP
+                FOR_EACH_OF(r, ROW_GROUP, ROW_GROUP) FOR_EACH_OF(k, outputs, CLASS_GROUP)
+#else
+                FOR_EACH_OF(k, outputs, CLASS_GROUP) FOR_EACH_OF(r, ROW_GROUP, ROW_GROUP)
+#endif
+                    sum[k][r] += to_register(group[r * ROW_REGISTERS + v]) *
+                                 coefficients[k * ROW_REGISTERS + v];
             }
             FOR_EACH_OF(k, outputs, CLASS_GROUP)
 #pragma unroll
                 for (int r = 0; r < ROW_GROUP; r++)
-                    products[k][row + r] = sum[k][r];
+                    products[k].of_row[row + r] = sum[k][r];
         }
         for (int k = 0; k < outputs; k++)
             logits[(first + k) * TILE_VECTORS + base / LANES] =
-                sum_each(products[k]) + parameters[INTERCEPTS + first + k];
+                sum_each(products + k) + parameters[INTERCEPTS + first + k];
     }
 }
 
@@ -138,39 +157,41 @@ INLINE float16 to_residuals(__global float16 *logits, int16 labels, float16 weig
 }
 #endif
 
-// Adds residuals' * rows for `outputs` outputs and `width` vectors of features.
+// Adds residuals' * rows for `outputs` outputs and `width` registers of features.
 INLINE void group_gradient(__global const Stored *strip, int rows, const int width,
                            __global const float *residuals, const int outputs,
-                           __global float16 *gradient, Prefetch *ahead) {
+                           __global Register *gradient, Prefetch *ahead) {
 #if PREFETCH_BYTES && LARGE_MODEL
     FOR_EACH_OF(k, outputs, CLASS_GROUP)
         FOR_EACH_OF(v, width, STRIP)
-            __builtin_prefetch((__global const char *)(gradient + k * VECTORS + v), 0, 2);
+            __builtin_prefetch((__global const char *)(gradient + k * ROW_REGISTERS + v), 0, 2);
 #endif
-    float16 sum[CLASS_GROUP][STRIP] = {{0.0f}};
+    Register sum[CLASS_GROUP][STRIP] = {{0.0f}};
     for (size_t row = 0; row < rows; row++) {
         if (row % PREFETCH_PERIOD == 0)
             prefetch_some(ahead);
-        FOR_EACH_OF(k, outputs, CLASS_GROUP) {
-            const float residual = residuals[k * TILE_ROWS + row];
-            FOR_EACH_OF(v, width, STRIP)
-                sum[k][v] += residual * convert_float16(strip[row * VECTORS + v]);
-        }
+#if STRIP > CLASS_GROUP
+        FOR_EACH_OF(v, width, STRIP) FOR_EACH_OF(k, outputs, CLASS_GROUP)
+#else
+        FOR_EACH_OF(k, outputs, CLASS_GROUP) FOR_EACH_OF(v, width, STRIP)
+#endif
+            sum[k][v] +=
+                residuals[k * TILE_ROWS + row] * to_register(strip[row * ROW_REGISTERS + v]);
     }
     FOR_EACH_OF(k, outputs, CLASS_GROUP)
         FOR_EACH_OF(v, width, STRIP)
-            gradient[k * VECTORS + v] += sum[k][v];
+            gradient[k * ROW_REGISTERS + v] += sum[k][v];
 }
 
 INLINE void strip_gradient(__global const Stored *strip, int rows, const int width,
-                           __global const float *residuals, __global float16 *gradient,
+                           __global const float *residuals, __global Register *gradient,
                            Prefetch *ahead) {
     for (int k = 0; k < WIDE_OUTPUTS; k += CLASS_GROUP)
         group_gradient(strip, rows, width, residuals + k * TILE_ROWS, CLASS_GROUP,
-                       gradient + k * VECTORS, ahead);
+                       gradient + k * ROW_REGISTERS, ahead);
     for (int k = WIDE_OUTPUTS; k < OUTPUTS; k += CLASS_GROUP - 1)
         group_gradient(strip, rows, width, residuals + k * TILE_ROWS, CLASS_GROUP - 1,
-                       gradient + k * VECTORS, ahead);
+                       gradient + k * ROW_REGISTERS, ahead);
 }
 
 // `blocks` holds each block's first row and row count, both multiples of LANES. Rows that pad a
@@ -196,11 +217,11 @@ void gradient(__global const Stored *values, __global const int16 *labels,
 
         for (int start = blocks[block].x; start < end; start += TILE_ROWS) {
             const int rows = min(TILE_ROWS, end - start);
-            __global const Stored *tile = values + (size_t)start * VECTORS;
+            __global const Stored *tile = values + (size_t)start * ROW_REGISTERS;
             __global const Stored *next_tile =
-                values + (size_t)(start + rows < end ? start + rows : next_start) * VECTORS;
+                values + (size_t)(start + rows < end ? start + rows : next_start) * ROW_REGISTERS;
             Prefetch ahead = {(__global const char *)next_tile,
-                              (__global const char *)(next_tile + TILE_ROWS * VECTORS)};
+                              (__global const char *)(next_tile + TILE_ROWS * ROW_REGISTERS)};
 
             for (int k = 0; k < WIDE_OUTPUTS; k += CLASS_GROUP)
                 group_logits(tile, rows, parameters, k, CLASS_GROUP, logits, &ahead);
@@ -215,12 +236,13 @@ void gradient(__global const Stored *values, __global const int16 *labels,
             }
 
             __global const float *residuals = (__global const float *)logits;
-            const int whole_strips = VECTORS / STRIP * STRIP;
+            __global Register *strips = (__global Register *)block_gradient;
+            const int whole_strips = ROW_REGISTERS / STRIP * STRIP;
             for (int v = 0; v < whole_strips; v += STRIP)
-                strip_gradient(tile + v, rows, STRIP, residuals, block_gradient + v, &ahead);
-            if (whole_strips < VECTORS)
-                strip_gradient(tile + whole_strips, rows, VECTORS % STRIP, residuals,
-                               block_gradient + whole_strips, &ahead);
+                strip_gradient(tile + v, rows, STRIP, residuals, strips + v, &ahead);
+            if (whole_strips < ROW_REGISTERS)
+                strip_gradient(tile + whole_strips, rows, ROW_REGISTERS % STRIP, residuals,
+                               strips + whole_strips, &ahead);
         }
 
         const float loss = sum_lanes(losses);

@@ -122,9 +122,12 @@ def test_a_loss_that_is_not_finite_is_reported_and_leaves_no_trace(runtime, shap
     assert np.array_equal(sums_of(engine, [data], parameters), before)
 
 
-@pytest.mark.parametrize("target", [Target(), Target(vector_floats=8)], ids=["zeros", "avx2"])
-def test_tiles_for_other_processors(runtime, target):
-    problem, data, parameters = random_case(700, 100, 7, "softmax", "float32")
+@pytest.mark.parametrize(
+    ("vector_floats", "row_type"), [(0, "uint8"), (8, "float32"), (16, "float32")]
+)
+def test_tiles_for_other_processors(runtime, vector_floats, row_type):
+    problem, data, parameters = random_case(700, 100, 7, "softmax", row_type)
+    target = Target(vector_floats=vector_floats)
     sums = sums_of(OpenCLEngine(runtime, cpu_plan(problem, target), 2), [data], parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
 
@@ -162,9 +165,13 @@ from support.gradients import random_case, split_rows, sums_of
 from support.oclgrind import oclgrind_runtime
 
 runtime = oclgrind_runtime()
-for shape in [(1, 1, "sigmoid", "float32"), (70, 7, "softmax", "uint8")]:
+for lanes, *shape in [
+    (16, 1, 1, "sigmoid", "float32"),
+    (16, 70, 7, "softmax", "uint8"),
+    (8, 40, 3, "softmax", "uint8"),
+]:
     problem, data, parameters = random_case(161, *shape, weighted=True)
-    engine = OpenCLEngine(runtime, cpu_plan(problem, Target(vector_floats=16)), 2)
+    engine = OpenCLEngine(runtime, cpu_plan(problem, Target(vector_floats=lanes)), 2)
     sums = sums_of(engine, split_rows(data, 80), parameters)
     assert relative_error(sums, problem, data, parameters) < 1e-5
 """
