@@ -31,7 +31,9 @@ class CpuTiles(NamedTuple):
 
 def cpu_plan(problem: Problem, target: Target) -> KernelPlan:
     """The rule's answer: the tallest tile that stays in cache, and most of the registers."""
-    fitting = min(target.block_bytes // _row_bytes(problem), USUAL_MOST_TILE_ROWS)
+    # Every tile streams the whole model through the cache, so a larger model earns a taller tile.
+    room = target.block_bytes * (2 if problem.outputs > USUAL_MOST_TILE_ROWS else 1)
+    fitting = min(room // _row_bytes(problem), USUAL_MOST_TILE_ROWS)
     tile_rows = max(rows for rows in TILE_ROWS if rows <= max(fitting, LANES))
     return _plan(problem, target, _tiles(problem, tile_rows, *_register_tiles(target)[0]))
 
