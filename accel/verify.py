@@ -11,7 +11,6 @@ from gatewright.accel import checks
 from gatewright.accel.backend import INSTALL_EMULATOR, Ability, Accelerator, Device
 from gatewright.accel.checks import Check, Outcome, array_check, gradient_check, network_check
 from gatewright.accel.devices import matching_devices
-from gatewright.accel.host import CPU_COUNT
 from gatewright.kernels.logistic.cases import hard_case
 from gatewright.kernels.logistic.problem import Link, Problem, SparseShape
 from gatewright.kernels.logistic.reference import logits
@@ -19,6 +18,7 @@ from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.kernels.network.cases import Case, byte_cases, float_cases
 from gatewright.kernels.walsh.reference import transform
 from gatewright.storage.errors import DeviceError, InputError
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.wording import setting
 
 FLOAT64_TOLERANCE = 1e-12

@@ -9,7 +9,6 @@ sharding and loading; dask-ml's data is on the workers beforehand. Exits 1 if th
 """
 
 import argparse
-import os
 import sys
 import time
 import warnings
@@ -28,6 +27,7 @@ from fashion import training_set
 from scipy.optimize import fmin_l_bfgs_b
 
 from gatewright import flows
+from gatewright.storage.host import CPU_COUNT
 
 SHIRT = 6
 GAP = 1e-4
@@ -84,7 +84,7 @@ def main() -> None:
             print(f"dask-ml's L-BFGS stopped after {result[2]['nit']} iterations")
         return result
 
-    threads = str(max(1, (os.cpu_count() or 1) // arguments.workers))
+    threads = str(max(1, CPU_COUNT // arguments.workers))
     with Client(
         n_workers=arguments.workers,
         threads_per_worker=1,

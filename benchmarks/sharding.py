@@ -10,7 +10,6 @@ python benchmarks/sharding.py --gigabytes 5    memory; needs three times that mu
 import argparse
 import io
 import multiprocessing
-import os
 import resource
 import shutil
 import tempfile
@@ -31,6 +30,7 @@ from sparse_data import sparse_examples
 
 from gatewright.flows import shard
 from gatewright.flows.stages.sharding import BYTES_TO_START_WORKERS, READING_COST
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.tables.dataset import MANIFEST, Dataset
 from gatewright.storage.tables.matrices import as_csr
 from gatewright.storage.tables.options import DEFAULT_OPTIONS, ShardOptions
@@ -154,7 +154,7 @@ def measure_parts(kind: str, rounds: int) -> None:
     rows = random.normal(size=(2000, 100)).round(6)
     content = {"text": csv_bytes, "libsvm": libsvm_bytes}[kind](random.integers(0, 10, 2000), rows)
     repeats = int(BYTES_TO_START_WORKERS / READING_COST[kind] / PARTS / len(content)) + 1
-    seconds: dict[int, list[float]] = {1: [], min(os.cpu_count() or 1, PARTS): []}
+    seconds: dict[int, list[float]] = {1: [], min(CPU_COUNT, PARTS): []}
     manifests = set()
     with tempfile.TemporaryDirectory() as folder:
         parts, output = Path(folder) / "parts", Path(folder) / "output"

@@ -8,7 +8,6 @@ with both left on the card. The peers are given a transposed copy, which is not 
 """
 
 import argparse
-import os
 import time
 from functools import partial
 
@@ -22,6 +21,7 @@ from gatewright.kernels.logistic.cases import sparse_case
 from gatewright.kernels.logistic.choices import plan_choices
 from gatewright.kernels.logistic.known_answer import TOLERANCE, error_from
 from gatewright.kernels.logistic.problem import outputs_and_link
+from gatewright.storage.host import CPU_COUNT
 
 SHARD_VALUES = 2_000_000
 # Rows, features, classes and the other arguments of `sparse_case`.
@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--cores", type=int, default=os.cpu_count())
+    parser.add_argument("--cores", type=int, default=CPU_COUNT)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--plans", default="", help="only those whose name has this text")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")

@@ -16,10 +16,10 @@ from gatewright.accel.devices import (
     split_choice,
     takes_bitstream,
 )
-from gatewright.accel.host import CPU_COUNT, memory_limit
 from gatewright.accel.worker.channel import Channel, unreachable
 from gatewright.accel.worker.request import DeviceRequest, DeviceSummary, Seat
 from gatewright.storage.errors import DeviceError
+from gatewright.storage.host import CPU_COUNT, memory_limit
 
 # The rest is left to the runtime, the working buffers and everything else that runs.
 SHARE_OF_HOST_MEMORY = 0.6

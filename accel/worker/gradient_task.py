@@ -13,7 +13,6 @@ import numpy.typing as npt
 import psutil
 
 from gatewright.accel.engines import FoldEngine, GradientEngine, Tiling
-from gatewright.accel.host import CPU_COUNT
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.accel.worker.columns_task import is_large
 from gatewright.accel.worker.relay import Branch, Partial, Relay, Timing
@@ -25,6 +24,7 @@ from gatewright.kernels.logistic.sparse_surveys import of_shard
 from gatewright.kernels.logistic.surveys import Answer, StoredShard
 from gatewright.kernels.logistic.touched import Touched, mark_touched
 from gatewright.storage.errors import GatewrightError, InputError
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.tables.dataset import Dataset, Shard
 from gatewright.storage.tables.in_memory import MemoryDataset
 from gatewright.storage.tables.manifest import Manifest

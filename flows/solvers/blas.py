@@ -6,7 +6,6 @@ pieces, each of which is one thread's.
 
 import functools
 import operator
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 from threadpoolctl import ThreadpoolController
+
+from gatewright.storage.host import CPU_COUNT
 
 Matrix = npt.NDArray[Any]
 Result = TypeVar("Result")
@@ -57,7 +58,7 @@ def on_one_thread(work: Callable[..., Result], *given: Any) -> Result:
 
 def blas_threads() -> ThreadPoolExecutor:
     """They end when it is closed or dropped."""
-    return ThreadPoolExecutor(os.cpu_count(), initializer=_pin_this_thread)
+    return ThreadPoolExecutor(CPU_COUNT, initializer=_pin_this_thread)
 
 
 def on_threads(work: Callable[[Any], Result], pieces: Iterable[Any]) -> list[Result]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 
-from gatewright.accel.host import memory_limit
 from gatewright.accel.worker.columns_task import ColumnsTask, is_large
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
+from gatewright.storage.host import memory_limit
 from gatewright.storage.tables.dataset import is_dataset
 from gatewright.storage.tables.in_memory import InMemory
 from gatewright.storage.tables.readers.arrays import NUMBER_KINDS, Arrays, Source, is_partitioned

@@ -1,6 +1,5 @@
 """From a table to a dataset, on the workers if that is quicker."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +9,7 @@ from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
 from gatewright.flows.stages.in_memory import is_matrix
 from gatewright.storage.errors import InputError
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.dataset import Dataset, is_dataset
 from gatewright.storage.tables.in_memory import InMemory, Target
@@ -44,7 +44,7 @@ def readers(
         source, options, BYTES_TO_USE_WORKERS if is_joined else BYTES_TO_START_WORKERS
     )
     # One core is left to this process, which gathers the rows.
-    count = min(parts, compute.workers or min((os.cpu_count() or 1) - 1, MAX_DEFAULT_WORKERS))
+    count = min(parts, compute.workers or min(CPU_COUNT - 1, MAX_DEFAULT_WORKERS))
     if is_joined and parts:
         yield resources.cluster
     elif is_partitioned(source) and _is_persisted(source):

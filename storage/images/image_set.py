@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.images.decoders import Decoders
 from gatewright.storage.images.framing import NO_BACKGROUND, Framing, Size
 from gatewright.storage.images.listing import Listing, witnesses
@@ -159,7 +160,7 @@ class EncodedSet(ImageSet):
             return False
         read = self.reader_of(rows)
         chunks = (Chunk(read(1), framing) for _ in rows)
-        with Decoders(os.cpu_count() or 1).expect(len(rows)) as decoders:
+        with Decoders(CPU_COUNT).expect(len(rows)) as decoders:
             return any(not chunk.errors for chunk in decoders.map(chunks))
 
     def is_mostly_dim(self) -> bool:
@@ -181,7 +182,7 @@ class EncodedSet(ImageSet):
         read = self.reader_of(sorted(rows[at * len(rows) // count] for at in range(count)))
         framing, step = Framing((1, 1), (1, 1), "nearest", background=NO_BACKGROUND), SURVEY_CHUNK
         chunks = (Chunk(read(step), framing) for _ in range(0, count, step))
-        with Decoders(os.cpu_count() or 1).expect(count) as decoders:
+        with Decoders(CPU_COUNT).expect(count) as decoders:
             return [traits for chunk in decoders.map(chunks) for traits in chunk.image_traits]
 
 

@@ -1,9 +1,8 @@
 """The largest inputs that are read. Anything past them is refused before memory is taken for it."""
 
-import os
-
 from gatewright.kernels.logistic.problem import MAX_COEFFICIENTS
 from gatewright.storage.errors import InputError
+from gatewright.storage.host import CPU_COUNT
 
 # A feature's number is an int32.
 MAX_FEATURES = 2**31 - 1
@@ -16,7 +15,7 @@ MAX_MAGNITUDE = 1e100
 MAX_SHARDS = 100_000
 MAX_SHARD_BYTES = 2**30
 # That go over rows at once.
-THREADS = min(os.cpu_count() or 1, 8)
+THREADS = min(CPU_COUNT, 8)
 
 
 def check_feature_count(count: int, source: str, limit: int = MAX_FEATURES) -> None:

@@ -72,13 +72,12 @@ class Compilers:
 @contextmanager
 def compilers_for(runtime: Runtime, network: Network, cores: int) -> Iterator[Compilers | None]:
     """None where they would not help."""
-    device = runtime.device
-    is_pocl = device.kind == "cpu" and device.runtime.startswith("PoCL")
-    if not is_pocl or cores == 1 or len(network.layers) < FEWEST_LAYERS:
+    if not runtime.is_pocl or cores == 1 or len(network.layers) < FEWEST_LAYERS:
         yield None
         return
     layers = [f"{type(layer).__name__}{layer.shape}" for layer in network.layers]
-    key = [str(device), os.environ.get("POCL_CACHE_DIR", ""), source_digest("network"), *layers]
+    folder = os.environ.get("POCL_CACHE_DIR", "")
+    key = [str(runtime.device), folder, source_digest("network"), *layers]
     if COMPILED.read(key) is not None:
         yield None
         return

@@ -107,9 +107,9 @@ class OpenCLNetwork(NetworkEngine):
         self._runtime = runtime
         self._entrances: dict[PixelScaling | None, list[list[Step]]] = {}
         self._pool = runtime.allocate_lasting(self.batch_size * self._budget.plan.pool_bytes)
-        self._is_pocl = runtime.device.runtime.startswith("PoCL") and not runtime.target.is_gpu
         self._queues = [runtime.queue]
-        if self._is_pocl and runtime.target.compute_units > 1 and self.batch_size % 2 == 0:
+        has_cores = not runtime.target.is_gpu and runtime.target.compute_units > 1
+        if runtime.is_pocl and has_cores and self.batch_size % 2 == 0:
             with runtime.explaining("open a second queue"):
                 self._queues.append(cl.CommandQueue(runtime.context))
         self._share = self.batch_size // len(self._queues)
@@ -173,7 +173,7 @@ class OpenCLNetwork(NetworkEngine):
 
         So networks take turns, and each kernel is first launched alone, at its widest.
         """
-        if not self._is_pocl:
+        if not self._runtime.is_pocl:
             yield
             return
         with _POCL_TURN, self._runtime.explaining("run the network"):

@@ -62,7 +62,8 @@ class Runtime:
         with signal_handlers_kept(), self.explaining("be opened"):
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
-        self.target = _target(device, handle)
+        self.is_pocl = device.kind == "cpu" and handle.platform.name == POCL
+        self.target = _target(device, handle, self.is_pocl)
         self.max_buffer_bytes: int = handle.max_mem_alloc_size or SMALLEST_BUFFER_LIMIT
         self._programs: dict[str, cl.Program] = {}
         self._kernels: dict[tuple[str, str], cl.Kernel] = {}
@@ -107,7 +108,7 @@ class Runtime:
 
     def _built(self, text: str) -> Any:
         # PoCL can fail a build while another process writes the same entry of its cache.
-        for _ in range(POCL_RETRIES if self.device.runtime.startswith("PoCL") else 0):
+        for _ in range(POCL_RETRIES if self.is_pocl else 0):
             with suppress(cl.RuntimeError):
                 return cl.Program(self.context, text).build(BUILD_OPTIONS)
         return cl.Program(self.context, text).build(BUILD_OPTIONS)
@@ -206,9 +207,9 @@ def _cause(error: Exception) -> str:
     return "; ".join([line.strip() for line in lines if "error" in line][:3]) or lines[0]
 
 
-def _target(device: Device, handle: cl.Device) -> Target:
+def _target(device: Device, handle: cl.Device, is_pocl: bool) -> Target:
     is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
-    assembly_lanes, has_vnni = _x86_assembly(device, handle)
+    assembly_lanes, has_vnni = _x86_assembly(handle) if is_pocl else (0, False)
     return Target(
         is_gpu=device.kind == "gpu",
         compute_units=device.compute_units,
@@ -232,9 +233,9 @@ def _core_cache_bytes() -> int:
     return int(LEVEL_2_CACHE.read_text().strip("K\n")) << 10 if LEVEL_2_CACHE.exists() else 0
 
 
-def _x86_assembly(device: Device, handle: cl.Device) -> tuple[int, bool]:
+def _x86_assembly(handle: cl.Device) -> tuple[int, bool]:
     """OpenCL does not tell, so Linux is asked. Of the CPU runtimes, only PoCL takes assembly."""
-    if device.kind == "cpu" and handle.platform.name == POCL and PROCESSORS.exists():
+    if PROCESSORS.exists():
         flags = PROCESSORS.read_text().split()
         for lanes, integers, vnni in ((16, "avx512bw", "avx512_vnni"), (8, "avx2", "avx_vnni")):
             if integers in flags and handle.native_vector_width_float >= lanes:

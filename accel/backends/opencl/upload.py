@@ -1,7 +1,6 @@
 """Takes batches to a device on a queue of its own, so that the device goes on computing."""
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from gatewright.accel.backends.icd import require_success
 from gatewright.accel.backends.opencl.runtime import Runtime
+from gatewright.storage.host import CPU_COUNT
 
 PIECE_BYTES = 2 << 20
 MOST_THREADS = 8
@@ -24,7 +24,7 @@ class Uploader:
         self._runtime = runtime
         with runtime.explaining("open a second queue"):
             self._queue = cl.CommandQueue(runtime.context)
-        self._thread_count = min(MOST_THREADS, os.cpu_count() or 1)
+        self._thread_count = min(MOST_THREADS, CPU_COUNT)
         self._threads = ThreadPoolExecutor(self._thread_count, "upload")
         self._pinned: list[NDArray[np.uint8]] = []
 

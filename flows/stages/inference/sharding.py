@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from gatewright.accel.host import CPU_COUNT
 from gatewright.flows.options.images import COLOUR_OPTIONS, FOLDERS, ImageShardOptions
 from gatewright.flows.progress import Monitor
 from gatewright.flows.stages.inference.labelling import find_labels
@@ -19,6 +18,7 @@ from gatewright.flows.stages.inference.preprocessing import (
     with_colours,
 )
 from gatewright.storage.errors import InputError
+from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.images.framing import Framing, size_text
 from gatewright.storage.images.image_set import EncodedSet
 from gatewright.storage.images.sources import open_images

@@ -104,7 +104,7 @@ def test_a_batch_that_goes_to_a_gpu_in_pieces_arrives_whole(runtime, monkeypatch
 def test_assembly_is_only_for_pocl_on_a_processor_with_the_instructions(
     runtime, flags, expected, tmp_path, monkeypatch
 ):
-    if "PoCL" not in runtime.device.runtime:
+    if not runtime.is_pocl:
         expected = (0, False)
     elif runtime.target.vector_floats < expected[0]:
         skip_on_this_hardware("this processor's vectors are narrower")

@@ -60,7 +60,7 @@ def test_bits_do_not_depend_on_place_fill_or_batch_size(runtime):
 
 def test_no_kernel_widens_while_two_streams_run(runtime, monkeypatch):
     """PoCL would abort, but only if the launches happened to overlap."""
-    if not runtime.device.runtime.startswith("PoCL"):
+    if not runtime.is_pocl:
         skip_on_this_hardware("only PoCL has two streams")
     net, enqueue = classifier(), cl.enqueue_nd_range_kernel
     images, first_widths, queues = net.images(7), {}, set()

@@ -13,7 +13,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 def cpu_count() -> int:
     is_bound = hasattr(os, "sched_getaffinity")
-    counts = [len(os.sched_getaffinity(0)) if is_bound else os.cpu_count() or 1]
+    counts = [len(os.sched_getaffinity(0)) if is_bound else os.sysconf("SC_NPROCESSORS_ONLN")]
     first_version = _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     for share in (first_version, *(_numbers(group / "cpu.max") for group in _groups())):
         if len(share) == 2:  # A quota and its period. Without a limit, the quota is -1 or a word.

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gatewright.accel import host
+from gatewright.storage import host
 
 
 @pytest.mark.parametrize(
