@@ -42,9 +42,6 @@ KEPT_SIGNALS = set(signal.Signals) - {signal.SIGFPE, signal.SIGKILL, signal.SIGS
 SIGACTION_BYTES = 256
 
 _loading = threading.Lock()
-# While the main thread reads a CSV file, Arrow has its own handlers in place of Python's. Put back
-# after that, they would swallow Ctrl-C for good. So Python's are noted on the main thread.
-_pythons_actions: "dict[int, ctypes.Array[ctypes.c_char]]" = {}
 
 
 class FailedCommandError(Exception):
@@ -79,10 +76,6 @@ def signal_handlers_kept() -> Iterator[None]:
         for number in KEPT_SIGNALS:
             handler, action = signal.getsignal(number), ctypes.create_string_buffer(SIGACTION_BYTES)
             sigaction(number, None, action)
-            if callable(handler):
-                if threading.current_thread() is threading.main_thread():
-                    _pythons_actions[number] = action
-                action = _pythons_actions.get(number, action)
             kept.append((number, handler, action))
         try:
             yield

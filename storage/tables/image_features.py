@@ -12,6 +12,7 @@ from pydantic import JsonValue
 
 from gatewright.storage.errors import DamagedDataError, InputError
 from gatewright.storage.prediction_table import FORMULA
+from gatewright.storage.quiet import off_main_thread
 from gatewright.storage.tables.dataset import Dataset
 from gatewright.storage.tables.schema import Schema
 
@@ -38,7 +39,8 @@ def read_image_rows(dataset: Dataset) -> ImageRows | None:
     damaged = DamagedDataError(f"{file} is missing or corrupt. Extract the features again.")
     types = {"path": pa.string(), "row": pa.int64(), "error": pa.string()}
     try:
-        table = pyarrow.csv.read_csv(
+        table = off_main_thread(
+            pyarrow.csv.read_csv,
             pa.BufferReader(file.read_bytes() if file.exists() else b""),
             parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
             convert_options=pyarrow.csv.ConvertOptions(

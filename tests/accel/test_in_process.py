@@ -1,24 +1,24 @@
 """A lone device that the driver's own process works on, and what protects that process."""
 
-import ctypes
 import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
+import pyarrow.csv
 import pytest
 
 from gatewright.accel.backends.icd import signal_handlers_kept
 from gatewright.accel.cluster import in_process, pool
 from gatewright.accel.cluster.compute import Compute
 from gatewright.accel.cluster.connection import open_cluster
-from gatewright.accel.threads import in_thread
 from gatewright.accel.worker import trial
 from gatewright.accel.worker.request import DeviceRequest
-from gatewright.flows import RunError
+from gatewright.flows import InputError, RunError, shard
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
 from support.tasks import Probe
@@ -90,19 +90,29 @@ def test_the_trial_that_make_runs_needs_no_input():
     assert subprocess.run(command, stdin=subprocess.DEVNULL).returncode == 0
 
 
-def test_a_handler_that_arrow_sets_for_one_read_is_not_made_to_last():
-    def load():
-        with signal_handlers_kept():
-            pass
+def test_a_handler_that_arrow_sets_for_one_read_is_not_made_to_last(tmp_path, monkeypatch):
+    """A runtime starts to load in the middle of a read, and has loaded after its end."""
+    loading, reads = ExitStack(), []
 
-    load()
+    def with_a_load(invalid_row_handler, usual=pyarrow.csv.ParseOptions, **options):
+        def in_the_middle(row):
+            if not reads:
+                reads.append(loading.enter_context(signal_handlers_kept()))
+            return invalid_row_handler(row)
+
+        return usual(invalid_row_handler=in_the_middle, **options)
+
+    monkeypatch.setattr(pyarrow.csv, "ParseOptions", with_a_load)
+    (tmp_path / "t.csv").write_text("x,y\n" + "1,a\n2,b\n" * 100 + "3,a,ragged\n")
     try:
-        ctypes.CDLL(None).signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN.value))
-        in_thread(load).result()
+        with loading, pytest.raises(InputError, match="line 202"):
+            shard(tmp_path / "t.csv", tmp_path / "t.zarr", label="y", track=False, progress=False)
+        assert reads
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.getsignal(number))
 
 
 def test_ctrl_c_ends_a_job_whose_device_is_stuck():

@@ -12,6 +12,7 @@ import pyarrow.csv
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
+from gatewright.storage.quiet import off_main_thread
 from gatewright.storage.tables.notation.parsing import joined_text, marks_in
 from gatewright.storage.tables.options import DecimalMark, ShardOptions
 from gatewright.storage.tables.readers.files import text_chunks
@@ -213,7 +214,8 @@ class _TextReader:
             return "error"
 
         try:
-            parsed = pyarrow.csv.read_csv(
+            parsed = off_main_thread(
+                pyarrow.csv.read_csv,
                 pa.BufferReader(content),
                 pyarrow.csv.ReadOptions(
                     column_names=[str(position) for position in range(self.layout.width)],
