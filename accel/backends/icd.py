@@ -20,6 +20,7 @@ from gatewright.storage.errors import InputError
 logger = logging.getLogger(__name__)
 
 POCL = "Portable Computing Language"
+INTEL, INTEL_PACKAGE = "Intel(R) OpenCL", "intel-opencl-rt"
 XRT = "Xilinx"
 EMULATOR_VARIABLE = "GATEWRIGHT_INTEL_FPGA_EMULATOR"
 EMULATOR_LIBRARY = "lib/libintelocl_emu.so"
@@ -95,6 +96,7 @@ def _listed_devices() -> list[cl.Device]:
     # Intel's two runtimes share libraries and settings, so a process gets one of them.
     emulator = os.environ.get(EMULATOR_VARIABLE)
     own = [_intel_fpga_emulator(Path(emulator))] if emulator else _intel_runtimes()
+    own = [library for library in own if library != spare_runtime()]
     try:
         with _environment(_adding(own)), _environment(_hiding_broken_xrt()):
             platforms = cl.get_platforms()
@@ -112,10 +114,33 @@ def _listed_devices() -> list[cl.Device]:
     return found
 
 
+@functools.cache
+def spare_runtime() -> Path | None:
+    """The `[cpu]` extra, if PoCL comes before it. Unused, it would still take 90 MB."""
+    registered = " ".join(Path(name).name for name in _registered_libraries())
+    if "pocl" not in registered or "intelocl" in registered or os.environ.get(EMULATOR_VARIABLE):
+        return None
+    return next(iter(_intel_runtimes()), None)
+
+
+@functools.cache
+def late_handle(library: Path) -> cl.Device:
+    """The loader looks for runtimes only once. So this one is asked as the loader would ask it."""
+    with signal_handlers_kept():
+        find = ctypes.CDLL(str(library.resolve())).clGetExtensionFunctionAddress
+        find.restype = ctypes.c_void_p
+        kinds = ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p
+        list_platforms = ctypes.CFUNCTYPE(*kinds)(find(b"clIcdGetPlatformIDsKHR"))
+        platform = ctypes.c_void_p()
+        if list_platforms(1, ctypes.byref(platform), None) or platform.value is None:
+            raise OSError(f"{library.name} offers no platform")
+        return cl.Platform.from_int_ptr(platform.value).get_devices(cl.device_type.CPU)[0]
+
+
 def _intel_runtimes() -> list[Path]:
     """The `[cpu]` extra installs outside the folders that the OpenCL loader searches."""
     try:
-        installed = metadata.files("intel-opencl-rt") or []
+        installed = metadata.files(INTEL_PACKAGE) or []
     except metadata.PackageNotFoundError:
         return []
     names = ("libintelocl.so", "intelocl64.dll")

@@ -1,6 +1,8 @@
 """What an opened OpenCL device may not hide, and what it may not print."""
 
 import itertools
+import subprocess
+import sys
 import uuid
 
 import numpy as np
@@ -8,6 +10,7 @@ import pyopencl as cl
 import pytest
 
 from gatewright.accel.backend import PROBE
+from gatewright.accel.backends import icd
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.accel.backends.opencl.walsh import OpenCLWalsh
 from gatewright.accel.devices import list_devices
@@ -121,3 +124,26 @@ assert max(tile.local_bytes for tile in gpu_tiles(runtime.target)) <= 20 << 10
 
 def test_plans_keep_within_the_local_memory_that_a_device_enforces(tmp_path):
     assert oclgrind_log(OVERSTATED, tmp_path, local_bytes=20 << 10) == ""
+
+
+SPARE = """
+import pathlib
+from gatewright.accel.devices import matching_devices
+
+def is_loaded():
+    return "libintelocl" in pathlib.Path("/proc/self/maps").read_text()
+
+first, *_, spare = matching_devices("cpu")
+first.open()
+assert not is_loaded()
+opened = spare.open()
+opened.prove()
+assert is_loaded() and (opened.device.id, opened.device.name) == (spare.id, spare.name)
+"""
+
+
+@pytest.mark.slow
+def test_intels_runtime_is_loaded_beside_pocl_only_when_it_is_opened():
+    require(icd.spare_runtime(), "PoCL or the [cpu] extra is not installed")
+    ended = subprocess.run([sys.executable, "-c", SPARE], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr

@@ -1,6 +1,8 @@
 """The devices that the OpenCL loader lists, and what each can do."""
 
 from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -13,7 +15,9 @@ from gatewright.accel.backend import (
 )
 from gatewright.accel.backends import icd
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
-from gatewright.accel.backends.opencl.runtime import Runtime
+from gatewright.accel.backends.opencl.runtime import PROCESSORS, Runtime
+from gatewright.storage.errors import DeviceError
+from gatewright.storage.host import CPU_COUNT
 
 INTEL_FPGA_EMULATOR = "Intel(R) FPGA Emulation Platform"
 # For a GPU that reports no size.
@@ -22,10 +26,17 @@ ASSUMED_MEMORY_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class OpenCLDevice(Device):
-    handle: cl.Device = field(repr=False, compare=False)
+    handle: cl.Device | Path = field(repr=False, compare=False)
+    """Or the library of a spare runtime, which is loaded only when the device is opened."""
 
     def open(self, cores: int = 1) -> Accelerator:
-        return OpenCLAccelerator(Runtime(self, self.handle), cores)
+        if not isinstance(self.handle, Path):
+            return OpenCLAccelerator(Runtime(self, self.handle), cores)
+        try:
+            handle = icd.late_handle(self.handle)
+        except (OSError, cl.Error) as error:
+            raise DeviceError(f"{self} could not be opened: {error}") from error
+        return _describe(handle, self.kind, self.id).open(cores)
 
     def memory_share(self, host_bytes: float, seats: int, sharers: int) -> float:
         if not self.has_own_memory:
@@ -36,7 +47,9 @@ class OpenCLDevice(Device):
 def list_devices(kind: str) -> list[Device]:
     """Ids follow the order of the drivers, not that of merit, so `gpu:1` may come first."""
     handles = [handle for handle in icd.handles() if _kind(handle) == kind]
-    devices = [_describe(handle, kind, number) for number, handle in enumerate(handles)]
+    devices = [_describe(handle, kind, f"{kind}:{n}") for n, handle in enumerate(handles)]
+    if kind == "cpu" and (library := icd.spare_runtime()):
+        devices.append(_spare(f"cpu:{len(devices)}", library))
     return sorted(devices, key=lambda device: device.is_integrated)
 
 
@@ -55,14 +68,27 @@ def _kind(handle: cl.Device) -> str | None:
     return "cpu" if handle.type & cl.device_type.CPU else None
 
 
-def _describe(handle: cl.Device, kind: str, number: int) -> Device:
+def _spare(device_id: str, library: Path) -> Device:
+    with PROCESSORS.open() as lines:
+        name = next((line for line in lines if line.startswith("model name")), "")
+    return OpenCLDevice(
+        device_id,
+        name.partition(":")[2].strip(),
+        f"{icd.INTEL} {metadata.version(icd.INTEL_PACKAGE)}",
+        frozenset(Ability),
+        library,
+        compute_units=CPU_COUNT,
+    )
+
+
+def _describe(handle: cl.Device, kind: str, device_id: str) -> Device:
     platform = "PoCL" if handle.platform.name == icd.POCL else handle.platform.name
     if kind == "fpga-emu":
         platform = "Intel's FPGA emulator"
     has_float64 = kind != "fpga-emu" and "cl_khr_fp64" in handle.extensions
     is_gpu = kind == "gpu"
     return OpenCLDevice(
-        f"{kind}:{number}",
+        device_id,
         handle.name.strip(),
         f"{platform} {handle.driver_version}".strip(),
         frozenset(Ability) - (set() if has_float64 else {Ability.SCORES}),

@@ -16,6 +16,7 @@ import pyopencl as cl
 from gatewright.accel.backend import Device
 from gatewright.accel.backends.icd import (
     BUILD_OPTIONS,
+    INTEL,
     POCL,
     FailedCommandError,
     require_success,
@@ -221,7 +222,7 @@ def _target(device: Device, handle: cl.Device, is_pocl: bool) -> Target:
             if is_nvidia
             else 0
         ),
-        clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, "Intel(R) OpenCL"),
+        clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, INTEL),
         assembly_lanes=assembly_lanes,
         has_vnni=has_vnni,
         cache_bytes=_core_cache_bytes() if device.kind == "cpu" else 0,
