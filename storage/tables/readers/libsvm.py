@@ -24,6 +24,8 @@ from gatewright.storage.tables.table import Block, Table, numbered_columns
 from gatewright.storage.wording import setting
 
 CHUNK_CHARACTERS = 2**22
+# So few stay in cache while their digits are gathered.
+SCANNED_CHARACTERS = 2**20
 
 
 class _Chunk(NamedTuple):
@@ -46,6 +48,8 @@ def libsvm_opener(
     first_index, highest = 1, 0
     for low, high in each_part(partial(_index_bounds, options), files):
         first_index, highest = min(first_index, low), max(highest, high)
+    if not highest:  # Most likely it is no LIBSVM file, which is better said than "no features".
+        next(_chunks(files[0], options, range(MAX_FEATURES + 1)), None)
     width = highest + 1 - first_index if schema is None else len(schema.columns.inputs)
     check_feature_count(width, str(files[0]))
     # Sparse rows seldom have their first feature, so its absence says nothing.
@@ -59,8 +63,22 @@ def libsvm_opener(
 
 
 def _index_bounds(options: ShardOptions, file: Location) -> Iterator[tuple[int, int]]:
-    for chunk in _chunks(file, options, range(MAX_FEATURES + 1)):
-        yield int(chunk.indices.min(initial=1)), int(chunk.indices.max(initial=0))
+    """From the digits before each colon. Whatever is amiss is named when the rows are parsed."""
+    for _, lines in text_chunks(file, options, SCANNED_CHARACTERS):
+        content = " ".join(["", *(line.partition("#")[0] for line in lines)]).encode()
+        text = np.frombuffer(content, np.uint8)
+        places = np.flatnonzero(text == ord(":")) - 1
+        # Below "0", the subtraction wraps around.
+        digits = text - ord("0")
+        places = places[digits[places] < 10]
+        indices, goes_on = np.zeros(len(places), np.int64), np.ones(len(places), bool)
+        for power in range(len(str(MAX_FEATURES))):
+            found = digits.take(places - power, mode="clip")
+            if not (goes_on := goes_on & (found < 10)).any():
+                break
+            indices += (found * goes_on).astype(np.int64) * 10**power
+        indices = indices[indices <= MAX_FEATURES]
+        yield int(indices.min(initial=1)), int(indices.max(initial=0))
 
 
 def _table(options: ShardOptions, indices: range, allowed: range, file: Location) -> Table:

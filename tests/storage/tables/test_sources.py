@@ -144,6 +144,8 @@ def test_a_pipe_is_refused_rather_than_half_read(bench):
 
 MISTAKES = [
     ("0 1:1\n1 3000000000:1\n", "line 2: index 3000000000 is beyond the limit"),
+    ("0 3000000000:1\n", "line 1: index 3000000000 is beyond the limit"),
+    ("0 1:1\n1 10000000001:1\n", "line 2: index 10000000001 is beyond the limit"),
     ("0 1:1\n1 -2:1\n", "line 2: index -2 is negative"),
     ("0 1:1\n1 " + "1:1 " * 20 + "2:3:4\n", "line 2: '2:3:4' is not LIBSVM"),
     ("0 1:1\n\n1 1:x\n0 1:2\n", "line 3: '1 1:x' is not LIBSVM"),

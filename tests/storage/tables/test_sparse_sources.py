@@ -240,6 +240,19 @@ def test_sparse_columns_of_pandas_stand_among_dense_ones(bench):
     assert scored(bench, Arrays(frame.iloc[:, ::-1]), dataset.schema) == expected
 
 
+@pytest.mark.parametrize(
+    ("content", "first", "width"),
+    [
+        ("1 qid:900 12:7 3:12345 # 5000:1 0:1\n0\n", 1, 12),
+        ("1 0012:1\n0\t00:1\n", 0, 13),
+        ("1 2:1\n0 2147483647:1\n", 1, 2**31 - 1),
+    ],
+)
+def test_only_the_indices_of_a_libsvm_file_set_its_width(bench, content, first, width):
+    schema = bench.shard(content).schema
+    assert (schema.first_index, len(schema.feature_names)) == (first, width)
+
+
 def test_a_model_of_a_matrix_does_not_guess_where_libsvm_indices_start(bench):
     schema = bench.shard(Arrays(sp.eye_array(2, 5000, format="csr"), [0, 1])).schema
     for content, features in {"0 0:1 7:1\n": (0, 7), "0 7:1 5000:1\n": (6, 4999)}.items():
