@@ -64,6 +64,10 @@ def main() -> None:
             feed = {each.name: row[each.name].to_numpy() for each in exported.inputs}
             runtime = onnxruntime.InferenceSession(exported.out)
             report(f"{name}: ONNX Runtime", partial(runtime.run, None, feed))
+        words = np.random.default_rng(3).integers(0, 5000, (ROWS, 20))
+        notes = pd.DataFrame({"note": [" ".join(f"w{word}" for word in row) for row in words]})
+        model = load(session.train(notes, labels, text="note", iterations=2, tol=0))
+        report("a text of 20 words: dict", partial(model.predict_proba, notes.iloc[0].to_dict()))
         pixels = np.random.default_rng(2).random((ROWS, 784))
         model = load(session.train(pixels, labels, iterations=2, tol=0))
         report("784 features: array", partial(model.predict_proba, pixels[:1]))

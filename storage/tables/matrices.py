@@ -1,6 +1,8 @@
 """Cutting and joining sparse rows, and moving their columns. All costs follow the non-zeros."""
 
+import copy
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,17 +15,26 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 TILE_VALUES = 2**16
+REMEMBERED_SHAPES = 64
 
 
 def csr(data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any], width: int) -> "csr_array":
     """Of arrays that are canonical already. SciPy's constructor would copy a slice."""
-    from scipy.sparse import csr_array
-
-    sparse = csr_array((len(indptr) - 1, width), dtype=np.float32)
+    sparse = copy.copy(_without_arrays(len(indptr) - 1, width))
     index = np.int32 if len(data) < 2**31 else np.int64
     sparse.data = data
     sparse.indices, sparse.indptr = (each.astype(index, copy=False) for each in (indices, indptr))
     sparse.has_canonical_format = True
+    return sparse
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _without_arrays(rows: int, width: int) -> "csr_array":
+    """The constructor's checks cost more than all else that is done to a single row."""
+    from scipy.sparse import csr_array
+
+    sparse = csr_array((rows, width), dtype=np.float32)
+    del sparse.data, sparse.indices, sparse.indptr
     return sparse
 
 
