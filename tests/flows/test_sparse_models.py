@@ -6,6 +6,7 @@ import random
 import shutil
 import tracemalloc
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,18 @@ from scipy.special import expit, softmax
 from sklearn.metrics import log_loss, roc_auc_score
 
 from gatewright.flows import InputError, LogisticRegression, export, inspect, load
+from gatewright.flows.stages.training.result import as_model
 from gatewright.kernels.logistic.scorer import HostScorer
 from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.storage.linear_model import LinearModel
 from gatewright.storage.onnx_export.pipeline import to_onnx
 from gatewright.storage.tables.options import ShardOptions
+from gatewright.storage.tables.readers.arrays import Arrays
 from gatewright.storage.tables.schema import Hashed, Schema, SourceColumns
+from gatewright.storage.tables.writing import form
 from support.in_process import predict, train
 from support.onnx_tables import Exported
+from support.tables import Bench, stored_rows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WIDTH = 2**24
@@ -213,6 +218,65 @@ def test_a_sparse_run_that_could_be_dense_has_coef_too(tmp_path):
     assert (sparse.load_npz(file) != run.sparse_coef).nnz == 0
     assert file.stat().st_size < 20_000
     assert inspect(tmp_path / "run")["coef"] is None
+
+
+def filled(rows, width, count, draw):
+    X = np.zeros(rows * width)
+    X[draw.choice(X.size, count, replace=False)] = draw.integers(1, 4, count)
+    return X.reshape(rows, width)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "values", "is_sparse"),
+    [
+        (41, 512, 400, False),
+        (40, 513, 400, False),
+        (41, 513, 400, True),
+        (10, 2048, 400, False),
+        (10, 2049, 400, True),
+        (40, 600, 2400, False),
+        (40, 600, 2399, True),
+    ],
+)
+@pytest.mark.slow
+def test_both_sides_of_the_choice_of_storage_give_one_model(
+    monkeypatch, rows, width, values, is_sparse
+):
+    monkeypatch.setattr(form, "SMALL_VALUES", 40 * 513)
+    draw, y = np.random.default_rng(0), np.arange(rows) % 2
+    X = filled(rows, width, values, draw)
+    fit = partial(train, labels=y, l2=0.1, tol=1e-7)
+    runs = [fit(sparse.csr_array(X)), fit(X), fit(sparse.csr_array(X), dense=True)]
+    assert [as_model(run)[0].schema.is_sparse for run in runs] == [is_sparse, is_sparse, False]
+    # Further rows are on either side too, whatever the training rows were.
+    for later in (filled(4, width, 4, draw), filled(4, width, 2 * width, draw)):
+        expected = probabilities_of(runs[-1], sparse.csr_array(later))
+        for run, given in product(runs[:2], (later, sparse.csr_array(later))):
+            assert predict(run, given).probabilities == pytest.approx(expected, abs=1e-5)
+            assert load(run).predict_proba(given) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("levels", [512, 513])
+def test_a_table_on_either_side_is_scored_as_it_was_trained(monkeypatch, tmp_path, levels):
+    monkeypatch.setattr(form, "SMALL_VALUES", 0)
+    draw = np.random.default_rng(0)
+    towns = [f"town {n % levels}" for n in range(3 * levels)] + [None] * 30
+    table = pd.DataFrame({"town": towns, "age": draw.normal(40, 9, len(towns))})
+    table.loc[::50, "age"] = np.nan
+    y = draw.integers(0, 2, len(table))
+    run = train(table, labels=y, missing="mean", out=tmp_path / "run")
+    model = as_model(run)[0]
+    assert model.schema.is_sparse == (levels == 513)
+    stored = HostScorer(np.column_stack([run.coef, run.intercept]))
+    dataset = Bench(tmp_path).shard(Arrays(table, y), missing="mean")
+    expected = expit(stored(stored_rows(dataset)))[:, 0]
+    for answer in (
+        predict(run, table).probabilities,
+        predict(run, dataset.location.local_path).probabilities,
+        load(tmp_path / "run").predict_proba(table.to_dict("records")),
+    ):
+        assert answer[:, 1] == pytest.approx(expected, abs=1e-6)
 
 
 def test_lone_texts_get_advice_that_works():
