@@ -79,6 +79,10 @@ class ShardOptions(BaseModel):
     delimiter: str | None = Field(
         default=None, description="One character, 'tab' or 'space'. By default it is recognised."
     )
+    quotes: bool | None = Field(
+        default=None,
+        description="Whether double quotes enclose cells, or are text. Usually recognised.",
+    )
     decimal: DecimalMark | None = Field(
         default=None, description="Decimal mark of numbers in text. Usually recognised."
     )

@@ -135,7 +135,9 @@ def _read_whole_rows(stream: io.TextIOWrapper, size: int, file: Location, number
         # A quoted cell may hold line breaks, so go on to the line that closes it.
         if text.count('"') % 2:
             rest = ""
-            while len(rest) < size and (more := stream.readline(MAX_LINE_CHARACTERS)):
+            while len(rest) < MAX_LINE_CHARACTERS and (
+                more := stream.readline(MAX_LINE_CHARACTERS)
+            ):
                 rest += more
                 if more.count('"') % 2:
                     break

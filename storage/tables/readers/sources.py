@@ -1,6 +1,5 @@
 """Opening any source as tables, one for each of its parts."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
-from gatewright.storage.tables.cells import as_number, clean_text, loosely
+from gatewright.storage.tables.cells import as_number, clean_text
 from gatewright.storage.tables.dataset import is_dataset
 from gatewright.storage.tables.options import Format, ShardOptions
 from gatewright.storage.tables.readers.arrays import (
@@ -35,7 +34,7 @@ from gatewright.storage.tables.readers.files import (
 from gatewright.storage.tables.readers.libsvm import libsvm_opener
 from gatewright.storage.tables.readers.partitions import Partitioned, keys_named, partition_keys
 from gatewright.storage.tables.readers.text import open_text
-from gatewright.storage.tables.readers.text_layout import DELIMITERS, no_rows
+from gatewright.storage.tables.readers.text_layout import NO_DELIMITER, is_lone_column, no_rows
 from gatewright.storage.tables.readers.vectors import WithVectors, vector_widths, with_vectors
 from gatewright.storage.tables.runs import Names
 from gatewright.storage.tables.schema import Schema
@@ -107,8 +106,8 @@ def _open_files(
     source: Location, options: ShardOptions, schema: Schema | None, each_part: EachPart
 ) -> Parts:
     parts = find_parts(source)
-    if schema is not None and parts and _is_lone_text(parts[0], options, schema):
-        options = options.model_copy(update={"format": "text", "delimiter": ","})
+    if _has_lone_column(parts[0], options, schema):
+        options = options.model_copy(update={"format": "text", "delimiter": NO_DELIMITER})
     kinds = {file: kind for file in parts if (kind := file_format(file, options))}
     if not kinds:
         raise no_rows(str(source))
@@ -140,17 +139,16 @@ def _open_files(
     return Parts(files, Partitioned.of(opener, files, keys) if keys else opener)
 
 
-def _is_lone_text(file: Location, options: ShardOptions, schema: Schema) -> bool:
-    """Whether the header is a text column's name alone, so that spaces below it part no cells."""
-    columns = schema.columns
-    if not columns.hashed or options.delimiter or options.format or binary_format(file):
+def _has_lone_column(file: Location, options: ShardOptions, schema: Schema | None) -> bool:
+    """Only a name that is known can tell one column of texts from several columns of words."""
+    names = [*options.text, *options.hash, *options.categorical] if options.labels else []
+    if schema is not None and (columns := schema.columns).named:
+        names = [*map(columns.name, columns.inputs if len(columns.inputs) == 1 else columns.hashed)]
+    is_told = options.delimiter or options.header is False or options.format not in (None, "text")
+    if not names or is_told or binary_format(file):
         return False
-    _, lines = next(text_chunks(file, options, 2**12), (1, [""]))
-    names = {loosely(columns.name(at)) for at in columns.hashed}
-    # Above a header that has the name again, it is a title.
-    below = (cell for line in lines[1:3] for cell in re.split(f"[{DELIMITERS}]", line))
-    is_title = any(loosely(clean_text(cell)) in names for cell in below)
-    return loosely(clean_text(lines[0])) in names and not is_title
+    _, lines = next(text_chunks(file, options, 2**14), (1, []))
+    return is_lone_column([line for line in lines if line.strip()], names)
 
 
 def _noting_folders(

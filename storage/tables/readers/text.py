@@ -1,6 +1,5 @@
 """Delimited text and InAccel's .dat rows, parsed by pyarrow a chunk at a time."""
 
-import csv
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -16,6 +15,11 @@ from gatewright.storage.quiet import off_main_thread
 from gatewright.storage.tables.notation.parsing import joined_text, marks_in
 from gatewright.storage.tables.options import DecimalMark, ShardOptions
 from gatewright.storage.tables.readers.files import text_chunks
+from gatewright.storage.tables.readers.quoting import (
+    are_never_quoted,
+    refuse_joined_rows,
+    row_starts,
+)
 from gatewright.storage.tables.readers.text_layout import Layout, find_layout, single_spaced
 from gatewright.storage.tables.table import SAMPLE_ROWS, Block, Table, numbered_columns
 from gatewright.storage.wording import setting
@@ -35,6 +39,7 @@ class Lines(NamedTuple):
     texts: list[str]
     # The numbers of those that are rows of empty cells.
     empty: Sequence[int] = ()
+    may_be_quoted: bool = True
 
 
 def open_text(
@@ -183,6 +188,7 @@ class _TextReader:
         empty_row = layout.delimiter.join(['""'] * layout.width)
         # An empty cell of a lone column is a blank line, unless no row follows.
         blanks: list[int] = []
+        quotes = self.options.quotes
         for first, texts in _line_chunks(self.file, self.options, size, self.is_dat):
             if not skip and not blanks and all(map(_is_filled, texts)):
                 lines = Lines(range(first, first + len(texts)), texts)
@@ -202,11 +208,13 @@ class _TextReader:
                 lines = Lines(list(rows), list(rows.values()), empty)
             if layout.delimiter == " ":
                 lines = lines._replace(texts=[*map(single_spaced, lines.texts)])
+            if quotes is None and are_never_quoted(lines.texts, layout.delimiter, layout.width):
+                quotes = False
             if lines.texts:
-                yield lines
+                yield lines._replace(may_be_quoted=quotes is not False)
 
     def _parse(self, given: Lines, content: bytes, types: dict[int, pa.DataType]) -> Block:
-        numbers, lines, empty = given
+        numbers, lines, empty, may_be_quoted = given
         ragged: list[pyarrow.csv.InvalidRow] = []
 
         def note_ragged(row: pyarrow.csv.InvalidRow) -> str:
@@ -224,6 +232,7 @@ class _TextReader:
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.layout.delimiter,
+                    quote_char='"' if may_be_quoted else False,
                     newlines_in_values=True,
                     invalid_row_handler=note_ragged,
                 ),
@@ -237,10 +246,13 @@ class _TextReader:
         except pa.ArrowInvalid:
             if not ragged:
                 raise
-            starts = self._row_starts(numbers, lines, ragged[0].number)
-            raise self._ragged(starts[-1], ragged[0].actual_columns) from None
+            start = self._row_starts(given, ragged[0].number)[-1]
+            raise self._ragged(numbers[start], ragged[0].actual_columns) from None
         if parsed.num_rows != len(lines) or lines[-1].count('"') % 2:
-            numbers = self._row_starts(numbers, lines, parsed.num_rows)
+            starts, width = self._row_starts(given, parsed.num_rows), self.layout.width
+            if self.layout.delimiter == "\t" and width > 1 and self.options.quotes is None:
+                refuse_joined_rows(self.file, numbers, lines, starts, width)
+            numbers = [numbers[start] for start in starts]
         cells = dict(zip(types, parsed.columns, strict=True))
         return Block(cells, numbers, empty=np.isin(numbers, empty) if empty else None)
 
@@ -259,19 +271,7 @@ class _TextReader:
             f"{self.file}, line {line}: {cells} cell(s) where {layout.width} are expected. {remedy}"
         )
 
-    def _row_starts(self, numbers: Sequence[int], lines: list[str], rows: int) -> list[int]:
-        """The line that each row starts on. An open quote would swallow rows, and is refused."""
-        if not any('"' in line for line in lines):
-            return list(numbers[:rows])
-        reader = csv.reader(lines, delimiter=self.layout.delimiter, strict=True)
-        starts: list[int] = []
-        try:
-            while len(starts) < rows and reader.line_num < len(lines):
-                starts.append(numbers[reader.line_num])
-                next(reader)
-        except csv.Error:
-            raise InputError(
-                f'{self.file}, line {starts[-1]}: a quote (") is not closed where its cell ends. '
-                "Close it, and double any quote inside the cell."
-            ) from None
-        return starts
+    def _row_starts(self, lines: Lines, rows: int) -> list[int]:
+        if not lines.may_be_quoted:
+            return list(range(rows))
+        return row_starts(self.file, lines.numbers, lines.texts, self.layout.delimiter, rows)

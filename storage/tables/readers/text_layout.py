@@ -7,13 +7,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from gatewright.storage.errors import InputError
-from gatewright.storage.tables.cells import clean_text, looks_numeric
+from gatewright.storage.tables.cells import clean_text, looks_numeric, loosely
 from gatewright.storage.tables.limits import MAX_DENSE_FEATURES, check_feature_count
 from gatewright.storage.tables.options import ShardOptions
 from gatewright.storage.wording import setting
 
 # In order of preference: a file with semicolons may also have a comma in every number.
 DELIMITERS = "\t;,|"
+# Stands in for the delimiter of a file with one column, whose commas and spaces part no cells.
+NO_DELIMITER = "\x1f"
+# Prose has a space after its marks. R writes a quoted row name, a space and a cell.
+SEVERAL_CELLS = re.compile(r"\t|[;,|]\S|^q+ q+$")
 QUOTED = re.compile(r'"[^"]*"')
 SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t])+')
 PREAMBLE = re.compile(r'#(\s|#|$)|"?sep=.{1,2}$')
@@ -46,6 +50,8 @@ def find_layout(
     comments = next((i for i, line in enumerate(lines) if not PREAMBLE.match(line)), len(lines))
     if comments == len(lines):
         raise no_rows(source)
+    if options.delimiter == NO_DELIMITER and (at := _line_of(known_names, lines)) is not None:
+        return Layout(NO_DELIMITER, 1, [clean_text(lines[at])], at + 1, max(at - comments, 0))
     delimiter = options.delimiter or _find_delimiter(lines[comments:])
     rows = _split(lines[comments:], delimiter)
     width = _usual_width(rows)
@@ -76,6 +82,24 @@ def find_layout(
     return Layout(delimiter, width, None, comments, 0)
 
 
+def is_lone_column(lines: list[str], names: Collection[str]) -> bool:
+    """Whether the header is one of these names alone. `lines` are as for `find_layout`."""
+    if (at := _line_of(names, lines)) is None:
+        return False
+    # Above a header that has the name again it is a title, and below one it is a cell.
+    near = (*lines[:at], *lines[at + 1 : at + 3])
+    cells = (cell for line in near for cell in re.split(f"[{DELIMITERS}]", line))
+    if not {*map(loosely, names)}.isdisjoint(loosely(clean_text(cell)) for cell in cells):
+        return False
+    rows = [QUOTED.sub("q", line) for line in lines[at + 1 :]]
+    return not (rows and all(map(SEVERAL_CELLS.search, rows)))
+
+
+def _line_of(names: Collection[str], lines: list[str]) -> int | None:
+    wanted, top = {*map(loosely, names)}, enumerate(lines[:MAX_TITLE_LINES])
+    return next((at for at, line in top if loosely(clean_text(line)) in wanted), None)
+
+
 def no_rows(source: str) -> InputError:
     return InputError(f"{source} is empty: it has no rows of data. Check the file.")
 
@@ -96,9 +120,9 @@ def _split(lines: list[str], delimiter: str) -> list[Row]:
     for line in lines:
         spaced = single_spaced(line) if delimiter == " " else line
         try:
-            cells = next(csv.reader([spaced], delimiter=delimiter))
+            cells = next(csv.reader([spaced], delimiter=delimiter, strict=delimiter == "\t"))
         except csv.Error:
-            # A cell past the csv module's size limit, which pyarrow will read.
+            # A stray quote, or a cell past the csv module's size limit, which pyarrow will read.
             cells = spaced.split(delimiter)
         rows.append([cell if cell.isdigit() else clean_text(cell) for cell in cells] or [""])
     return rows

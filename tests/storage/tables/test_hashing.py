@@ -138,6 +138,46 @@ def test_a_file_may_be_one_column_of_text(bench, content, words):
     assert entries(batch.rows for batch in bench.read(content, schema)) == expected
 
 
+@pytest.mark.parametrize("top", ["", "Notes of May, by hand\n\n", "# exported\nNotes\n"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["late box", "wrong bill"],
+        ["late, again", "one;two", "a\tb"],
+        ['"late" box', '"wrong bill', "none"],
+        ['"two\nlines"', '"a, b"'],
+        ["at 10:30", "at 11:45"],
+    ],
+)
+def test_each_line_below_a_lone_name_is_one_text(bench, top, lines):
+    frame, labels = pd.DataFrame({"t": lines}), [0, 1, 0][: len(lines)]
+    expected = stored_entries(bench.shard(Arrays(frame, labels), text="t"))
+    content = top + "\n".join(["T", *lines, ""])
+    file = bench.file("\n".join(map(str, labels)), "labels.txt")
+    dataset = bench.shard(content, text="t", labels=file)
+    assert stored_entries(dataset) == expected
+    assert entries(batch.rows for batch in bench.read(content, dataset.schema)) == expected
+    assert any("Skipped 1 line" in note for note in dataset.manifest.notes) == bool(top)
+
+
+def test_a_lone_name_does_not_hide_further_columns(bench):
+    schema = bench.shard("y,t\n0,late box\n1,wrong\n", label="y", text="t").schema
+    expected = {(0, bucket("late")): 1, (1, bucket("box")): 1}
+    for content in ("t\nid,t\n5,late\n6,box\n", '"t"\n"1" "late"\n"2" "box"\n'):
+        assert entries(batch.rows for batch in bench.read(content, schema)) == expected
+    with pytest.raises(InputError, match=r"line 1: 1 cell\(s\) where 2"):
+        bench.read("t\n5,late\n6,box\n", schema)
+
+
+@pytest.mark.parametrize(
+    ("cells", "rows"), [(["New York", "Rome"], [0, 1]), (["2", "1.5"], [2, 1.5])]
+)
+def test_a_lone_column_of_any_kind_may_have_a_title(bench, cells, rows):
+    schema = bench.shard("y,c\n" + "0,{}\n1,{}\n".format(*cells) * 2, label="y").schema
+    (batch,) = bench.read("\n".join(["Orders of May", "c", *cells]), schema)
+    assert batch.rows[:, 0].tolist() == rows
+
+
 def test_examples_are_few_and_do_not_depend_on_the_blocks(bench, monkeypatch):
     monkeypatch.setattr("gatewright.storage.tables.hashing.MOST_EXAMPLES", 3)
     words = np.random.default_rng(0).zipf(1.5, (40, 5))

@@ -125,6 +125,48 @@ def test_chunks_may_end_anywhere(bench, monkeypatch, size):
     assert stored_rows(dataset)[:, 0].tolist() == list(range(20))
 
 
+# Each has two or three rows, whose first cell counts from 0 and whose last is 7.
+STRAY_QUOTES = {
+    "never closed": '0\t"a b\t7\n1\tc\t7\n2\td\t7\n',
+    "in the last row": '0\ta\t7\n1\t"b\t7\n',
+    "closed early": '0\t"a" b\t"7"\n1\t"c\t7\n\t\t\n2\td"\t7\n',
+    "opened twice": '0\t"a\t7\n1\tb\t7\n2\t"c\t7\n',
+    "alone": '0\t"\t7\n1\tb\t7\n',
+}
+NOTED = {"label": "y", "ignore": "note"}
+
+
+@pytest.mark.parametrize("rows", STRAY_QUOTES.values(), ids=STRAY_QUOTES)
+def test_a_stray_quote_between_tabs_is_text(bench, rows):
+    dataset = bench.shard("y\tnote\tx\n" + rows, **NOTED)
+    count = rows.count("7")
+    assert stored_labels(dataset) == list(range(count))
+    assert stored_rows(dataset).tolist() == [[7]] * count
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("note", ["a\tb", '"a"\nb\tc', "book " * 30_000 + "\nend"], ids=len)
+def test_cells_that_pandas_quotes_stay_whole(bench, delimiter, note):
+    frame = pd.DataFrame({"y": [0, 1] * 3, "note": ["a", note, *"bcde"], "x": range(6)})
+    dataset = bench.shard(frame.to_csv(sep=delimiter, index=False), **NOTED)
+    assert stored_rows(dataset)[:, 0].tolist() == list(range(6))
+
+
+def test_two_quotes_do_not_join_rows_unasked(bench):
+    content = 'y\tnote\tx\n0\t"a\t1\n1\tb\t2\n0\tc"\t3\n1\td\t4\n'
+    with pytest.raises(InputError, match=r"lines 2 to 4 could be one row.*--quotes.*--no-quotes"):
+        bench.shard(content, **NOTED)
+    assert stored_rows(bench.shard(content, quotes=False, **NOTED))[:, 0].tolist() == [1, 2, 3, 4]
+    assert stored_rows(bench.shard(content, quotes=True, **NOTED))[:, 0].tolist() == [3, 4]
+
+
+def test_a_file_that_quotes_nothing_may_have_any_delimiter(bench):
+    content = 'y|note|x\n0|"a|1\n1|b|2\n0|c|3\n'
+    with pytest.raises(InputError, match=r"line 2: a quote.*--no-quotes"):
+        bench.shard(content, **NOTED)
+    assert stored_rows(bench.shard(content, quotes=False, **NOTED))[:, 0].tolist() == [1, 2, 3]
+
+
 def test_a_late_value_after_a_trailing_delimiter_is_not_lost(bench):
     with pytest.raises(InputError, match="line 2001: column 3 has a value"):
         bench.shard("0,1,\n1,2,\n" * 1000 + "1,2,3\n")
