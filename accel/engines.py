@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from gatewright.kernels.logistic.exact_sums import Sums, joined_sums
 from gatewright.kernels.logistic.folds import chosen_rows, folds_of
@@ -16,7 +16,6 @@ from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import InputError, RunError
 
-PAGE_BYTES = 4096
 FLOAT32_BITS = 24
 Floats64 = NDArray[np.float64]
 Scorer = Callable[[Matrix], Floats64]
@@ -259,11 +258,3 @@ class HostFedEngine(NetworkEngine):
 
     def _release(self) -> None:
         self._activations = {}
-
-
-def page_aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that a runtime can work in, or transfer, without a copy of its own."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + PAGE_BYTES, np.uint8)
-    start = -memory.ctypes.data % PAGE_BYTES
-    return memory[start : start + size].view(dtype).reshape(shape)

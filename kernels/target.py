@@ -1,6 +1,11 @@
-"""What tile rules know about a device."""
+"""What tile rules know about a device, and arrays that it can work in."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 # For a CPU that reports no cache, or one past belief.
 USUAL_CACHE_BYTES = 512 << 10
@@ -10,6 +15,7 @@ HOPPER = 90
 HOPPER_LOCAL_BYTES = 226 << 10
 # For compilers that keep a few bytes of local memory for themselves.
 COMPILER_LOCAL_BYTES = 256
+PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -68,3 +74,11 @@ class Target:
             return f"cpu with {self.vector_floats} floats to a vector"
         limits = f"{self.local_bytes} local bytes and {self.max_group_items} items"
         return f"gpu of architecture {self.nvidia_architecture} with {limits}"
+
+
+def page_aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that a runtime can work in, or transfer, without a copy of its own."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % PAGE_BYTES
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -9,9 +9,9 @@ from gatewright.accel.backends.fpga.card import engine_on, kernels_of, pipelines
 from gatewright.accel.backends.fpga.interfaces import holds_pipeline
 from gatewright.accel.backends.fpga.network_engine import FpgaNetworkEngine
 from gatewright.accel.devices import matching_devices
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.hls.convolution_program import Program
 from gatewright.kernels.logistic.cases import hard_case
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 from support.byte_networks import byte_images, pipecnn_network
 from support.gradients import split_rows

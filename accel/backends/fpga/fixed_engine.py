@@ -12,7 +12,7 @@ import numpy as np
 from gatewright.accel.backends.fpga.tile_runs import COEFFICIENTS, SUMS, Dealer, TileRun
 from gatewright.accel.backends.fpga.unit import ComputeUnit
 from gatewright.accel.checks import Attempt, Check, gradient_check
-from gatewright.accel.engines import GradientEngine, page_aligned
+from gatewright.accel.engines import GradientEngine
 from gatewright.kernels.logistic.exact_sums import Sums, zero_sums
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.rtl.gradient import formats
@@ -20,6 +20,7 @@ from gatewright.kernels.rtl.gradient.design import INTERFACE_VERSION, GradientCo
 from gatewright.kernels.rtl.gradient.formats import FixedParameters, FixedRows
 from gatewright.kernels.rtl.gradient.layout import Layout
 from gatewright.kernels.rtl.gradient.model import core_sums
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import InputError
 from gatewright.storage.wording import setting
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from gatewright.accel.backends.fpga.tile_runs import COEFFICIENTS, SUMS, Dealer, TileRun
 from gatewright.accel.backends.fpga.unit import UNFINISHED, ComputeUnit, poison
-from gatewright.accel.engines import GradientEngine, page_aligned
+from gatewright.accel.engines import GradientEngine
 from gatewright.kernels.hls import gradient_layout as layout
 from gatewright.kernels.logistic.exact_sums import Sums
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
+from gatewright.kernels.target import page_aligned
 
 
 class Proof(NamedTuple):

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from gatewright.accel.backends.fpga.unit import POISON, UNFINISHED, ComputeUnit, poison
-from gatewright.accel.engines import GradientEngine, page_aligned
+from gatewright.accel.engines import GradientEngine
 from gatewright.kernels.hls import gradient_layout as layout
 from gatewright.kernels.hls.design import ceil_div
 from gatewright.kernels.hls.inaccel import ROWS_AT_ONCE
 from gatewright.kernels.logistic.exact_sums import Sums, add_block, zero_sums
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
+from gatewright.kernels.target import page_aligned
 
 LABELS, DATA, WEIGHTS, GRADIENTS = range(4)
 BLOCK_ROWS = 2048

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.accel.backends.fpga.unit import UNFINISHED, ComputeUnit
-from gatewright.accel.engines import HostFedEngine, page_aligned
+from gatewright.accel.engines import HostFedEngine
 from gatewright.kernels.hls import convolution_layout as layout
 from gatewright.kernels.hls.convolution_design import ConvolutionDesign
 from gatewright.kernels.hls.convolution_program import Program
@@ -19,6 +19,7 @@ from gatewright.kernels.network.graph import Network, Requantization
 from gatewright.kernels.network.reference import run_layer
 from gatewright.kernels.rtl.convolution.design import ConvolutionCircuit
 from gatewright.kernels.rtl.convolution.program import CircuitProgram
+from gatewright.kernels.target import page_aligned
 
 ORDERS, CONSTANTS, INPUT = range(3)
 AnyProgram = CircuitProgram | Program

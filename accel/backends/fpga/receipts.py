@@ -6,8 +6,8 @@ import numpy as np
 import numpy.typing as npt
 
 from gatewright.accel.backends.fpga.unit import UNFINISHED, ComputeUnit
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.rtl.kernel import RECEIPT, RECEIPT_SLOTS, Kernel
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 
 WORD = 1 << 32

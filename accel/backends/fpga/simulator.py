@@ -20,10 +20,10 @@ from gatewright.accel.backend import Device
 from gatewright.accel.backends.fpga.compiler import compiled_library
 from gatewright.accel.backends.fpga.interfaces import Kernels
 from gatewright.accel.backends.fpga.unit import CircuitError
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.hls.cards import CardPreset, Site
 from gatewright.kernels.hls.design import KernelSource
 from gatewright.kernels.rtl.kernel import Kernel
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 from gatewright.storage.xclbin import Bank, Port, Unit, Xclbin
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from gatewright.accel.engines import page_aligned
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 from gatewright.storage.xclbin import Unit
 

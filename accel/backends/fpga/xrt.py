@@ -15,7 +15,7 @@ import pyopencl as cl
 from gatewright.accel.backend import Device
 from gatewright.accel.backends.fpga.interfaces import Kernels
 from gatewright.accel.backends.icd import EXAMINE, FailedCommandError, require_success
-from gatewright.accel.engines import page_aligned
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError, InputError
 from gatewright.storage.xclbin import Unit, Xclbin
 

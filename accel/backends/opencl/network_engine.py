@@ -252,16 +252,11 @@ class OpenCLNetwork(NetworkEngine):
                     buffer, start_bytes = self._locate(argument, stream)
                     arguments += [buffer, by_value(start_bytes // FLOAT_BYTES)]
             else:
-                shared = argument if isinstance(argument, bytes) else self._kept(argument)
+                shared = argument if isinstance(argument, bytes) else self._runtime.keep(argument)
                 for arguments in streams:
                     arguments.append(shared)
         bare = replace(launch, arguments=())
         return [_Placed(layer, bare, each, stream) for stream, each in enumerate(streams)]
-
-    def _kept(self, weights: NDArray[Any]) -> cl.Buffer:
-        buffer = self._runtime.allocate_lasting(weights.nbytes)
-        self._runtime.write(buffer, weights)
-        return buffer
 
     def _locate(self, part: Tensor | Scratch, stream: int) -> tuple[cl.Buffer, int]:
         plan = self._budget.plan

@@ -22,9 +22,8 @@ from gatewright.accel.backends.icd import (
     require_success,
     signal_handlers_kept,
 )
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.sources import program_text
-from gatewright.kernels.target import Target
+from gatewright.kernels.target import PAGE_BYTES, Target, page_aligned
 from gatewright.storage.errors import DeviceError
 
 # The least that OpenCL promises, for devices that report 0.
@@ -126,6 +125,15 @@ class Runtime:
         if self.device.kind == "cpu" and not self.target.is_gpu and size_bytes >= HUGE_ARRAY_BYTES:
             return self.share(page_aligned((size_bytes,), np.uint8))
         return self.allocate(size_bytes)
+
+    def keep(self, array: npt.NDArray[Any]) -> cl.Buffer:
+        """A lasting buffer of what no one changes. A CPU needs no copy of a page-aligned array."""
+        is_aligned = array.size and array.flags.c_contiguous and array.ctypes.data % PAGE_BYTES == 0
+        if is_aligned and self.device.kind == "cpu" and not self.target.is_gpu:
+            return self.share(array, cl.mem_flags.READ_ONLY)
+        buffer = self.allocate_lasting(array.nbytes)
+        self.write(buffer, array)
+        return buffer
 
     def share(self, array: npt.NDArray[Any], access: int = cl.mem_flags.READ_WRITE) -> cl.Buffer:
         """A CPU device works in a contiguous array's own memory."""

@@ -15,12 +15,13 @@ from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.sparse_launchers import CpuSparseLauncher, GpuSparseLauncher
 from gatewright.accel.backends.opencl.sparse_spans import Span, column_places, load_span, span_bytes
 from gatewright.accel.checks import Check, sparse_checks
-from gatewright.accel.engines import FoldEngine, Tiling, page_aligned
+from gatewright.accel.engines import FoldEngine, Tiling
 from gatewright.kernels.logistic.exact_sums import Sums, sum_words, zero_sums
 from gatewright.kernels.logistic.known_answer import narrow_twin
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.logistic.sparse_plan import SparsePlan
 from gatewright.kernels.logistic.sparse_rows import SparseRows
+from gatewright.kernels.target import page_aligned
 
 
 class OpenCLSparse(FoldEngine):

@@ -12,9 +12,9 @@ import pyopencl as cl
 from gatewright.accel.backends.opencl.launchers import SLOTS_BYTES
 from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.sparse_spans import Span
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.logistic.plan import round_up
 from gatewright.kernels.logistic.sparse_plan import SparsePlan
+from gatewright.kernels.target import page_aligned
 
 # As many work-groups of `piece_sums` as a multiprocessor holds at once.
 GROUPS_PER_UNIT = 8

@@ -9,11 +9,11 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from gatewright.accel.backends.opencl.runtime import Runtime
-from gatewright.accel.engines import page_aligned
 from gatewright.kernels.logistic.plan import round_up
 from gatewright.kernels.logistic.problem import Rows
 from gatewright.kernels.logistic.sparse_plan import PIECE_VALUES, SPARE_VALUES, SparsePlan
 from gatewright.kernels.logistic.sparse_rows import SparseRows
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 from gatewright.storage.wording import setting
 

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from gatewright.accel.backends.opencl.runtime import Runtime
-from gatewright.accel.engines import page_aligned
+from gatewright.kernels.target import page_aligned
 from gatewright.kernels.walsh.passes import Pass, group_items, plan_passes
 from gatewright.storage.errors import InputError
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from gatewright.kernels.network.graph import Floats
 from gatewright.kernels.network.opencl.tiles import ceil_div, round_up
+from gatewright.kernels.target import page_aligned
 
 # A window of three as a polynomial, evaluated at winograd.cl's six points and scaled to suit it.
 WINOGRAD_POINTS = np.array(
@@ -47,7 +48,7 @@ def in_panels(matrices: Floats, width: int, depth_multiple: int = 1) -> Floats:
     """Matrices cut into `width` columns, padded with zeros: (groups, panels, depth, width)."""
     groups, depth, outputs = matrices.shape
     shape = (groups, ceil_div(outputs, width), round_up(depth, depth_multiple), width)
-    panels = np.zeros(shape, np.float32)
+    panels = page_aligned(shape, np.float32)
     for panel in range(shape[1]):
         columns = matrices[:, :, panel * width : (panel + 1) * width]
         panels[:, panel, :depth, : columns.shape[2]] = columns

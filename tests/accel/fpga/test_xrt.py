@@ -46,7 +46,7 @@ import os, sys
 import numpy as np
 from gatewright.accel.devices import matching_devices
 from gatewright.accel.backends.fpga.card import kernels_of
-from gatewright.accel.engines import page_aligned
+from gatewright.kernels.target import page_aligned
 from gatewright.storage.errors import DeviceError
 (device,) = matching_devices("fpga", sys.argv[1])
 (unit,) = device.open().open_units(kernels_of(device.bitstream))

@@ -113,6 +113,7 @@ def counting(runtime):
     """The runtime, and a list that takes the size of each buffer that it allocates."""
     counted, sizes = copy.copy(runtime), []
     counted.allocate = lambda size: sizes.append(size) or runtime.allocate(size)
+    counted.share = lambda array, *how: sizes.append(array.nbytes) or runtime.share(array, *how)
     return counted, sizes
 
 
