@@ -12,14 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import pyopencl as cl
 
 from gatewright.storage.errors import InputError
+from gatewright.storage.host import CPU_COUNT
 
 logger = logging.getLogger(__name__)
 
 POCL = "Portable Computing Language"
+POCL_THREADS = "POCL_MAX_PTHREAD_COUNT"
 INTEL, INTEL_PACKAGE = "Intel(R) OpenCL", "intel-opencl-rt"
 XRT = "Xilinx"
 EMULATOR_VARIABLE = "GATEWRIGHT_INTEL_FPGA_EMULATOR"
@@ -42,6 +45,9 @@ KEPT_SIGNALS = set(signal.Signals) - {signal.SIGFPE, signal.SIGKILL, signal.SIGS
 # More than a `struct sigaction` takes on any system.
 SIGACTION_BYTES = 256
 
+# A GPU's driver takes a quarter of a second to start, and pyopencl would hold the GIL meanwhile.
+_LOADER = ctypes.CDLL(cl._cl.__file__)
+_LOADER.clCreateContext.restype = ctypes.c_void_p
 _loading = threading.Lock()
 
 
@@ -89,9 +95,24 @@ def signal_handlers_kept() -> Iterator[None]:
 @functools.cache
 def handles() -> list[cl.Device]:
     with signal_handlers_kept():
-        return _listed_devices()
+        # PoCL would start one for each of the cores, however few this process may use.
+        threads = {} if POCL_THREADS in os.environ else {POCL_THREADS: str(CPU_COUNT)}
+        with _environment(threads):
+            return _listed_devices()
 
 
+def open_context(handle: cl.Device) -> cl.Context:
+    device, status = ctypes.c_void_p(handle.int_ptr), ctypes.c_int()
+    context = _LOADER.clCreateContext(
+        None, 1, ctypes.byref(device), None, None, ctypes.byref(status)
+    )
+    if status.value:
+        name: Any = cl.status_code.to_string
+        raise FailedCommandError(f"clCreateContext failed: {name(status.value, 'status %d')}")
+    return cl.Context.from_int_ptr(context, retain=False)
+
+
+@functools.cache  # For the thread that has waited for another.
 def _listed_devices() -> list[cl.Device]:
     # Intel's two runtimes share libraries and settings, so a process gets one of them.
     emulator = os.environ.get(EMULATOR_VARIABLE)
@@ -99,6 +120,7 @@ def _listed_devices() -> list[cl.Device]:
     own = [library for library in own if library != spare_runtime()]
     try:
         with _environment(_adding(own)), _environment(_hiding_broken_xrt()):
+            _LOADER.clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
             platforms = cl.get_platforms()
     except (cl.Error, RuntimeError) as error:
         logger.debug("No OpenCL platform: %s", error)

@@ -43,9 +43,11 @@ def _command(kind: type[requests.Request]) -> click.Command:
         if "expect" in values and values["out"] is None and values["expect"] is None:
             raise click.UsageError("Missing option '--out'.", click.get_current_context())
         if process := click.get_current_context().find_object(OwnProcess):
-            process.keep_pandas_from_arrow()
             if "device" in values and not (values["workers"] or values["scheduler"]):
                 process.explain_sudden_end(worded(SUDDEN_END + CONTINUE * ("resume" in values)))
+                if values["device"] in (None, "auto", "gpu", "cpu"):
+                    process.load_runtimes()
+            process.avoid_needless_imports()
         report = REPORTS[kind.job](getattr(session, kind.job)(**given(values)))
         if as_json:
             print_json(report.values)

@@ -2,12 +2,16 @@
 
 import atexit
 import gc
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from types import ModuleType
+
+from gatewright.storage.errors import GatewrightError
 
 # Imports make half a million objects that live to the end. Searching them for cycles is wasted.
 YOUNG_OBJECTS = 200_000
@@ -24,6 +28,7 @@ class OwnProcess:
     def __init__(self) -> None:
         self._abrupt_code: int | None = None
         self._watcher: subprocess.Popen[bytes] | None = None
+        self._loading: threading.Thread | None = None
         atexit.register(self._end)  # The first to be registered runs last.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", BLAS_SPIN_BITS)
         sys.unraisablehook = _interrupt_again
@@ -32,13 +37,28 @@ class OwnProcess:
         gc.set_threshold(YOUNG_OBJECTS)
         as_usual.start()
 
-    def keep_pandas_from_arrow(self) -> None:
-        """Arrow imports pandas, if it is installed, to ask whether a value is pandas' own.
+    def load_runtimes(self) -> None:
+        """OpenCL's, while the job's modules are imported. A failure shows again in the job."""
+        from gatewright.accel.backends import icd
 
-        It tries once. A command has no such values, and may still import pandas afterwards.
+        def load() -> None:
+            with suppress(GatewrightError):
+                icd.handles()
+
+        self._loading = threading.Thread(target=load, daemon=True)
+        self._loading.start()
+
+    def avoid_needless_imports(self) -> None:
+        """Whatever really uses these modules still gets them.
+
+        SciPy imports every part of NumPy. Arrow tries once to import pandas, to ask whether a
+        value is pandas' own, and a command has no such values.
         """
+        import numpy
         import pyarrow
 
+        for name in ("f2py", "testing"):
+            vars(numpy).setdefault(name, _ImportedOnUse(f"numpy.{name}"))
         sys.meta_path.insert(0, finder := _WithoutPandas())
         try:
             pyarrow.scalar(0)
@@ -73,6 +93,8 @@ class OwnProcess:
             with suppress(OSError):
                 sys.stdout.flush()
             os._exit(self._abrupt_code)
+        if self._loading is not None:
+            self._loading.join()
 
 
 def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
@@ -81,6 +103,11 @@ def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:
         threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTERM)).start()
     else:
         sys.__unraisablehook__(lost)
+
+
+class _ImportedOnUse(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        return getattr(importlib.import_module(self.__name__), name)
 
 
 class _WithoutPandas:

@@ -147,3 +147,13 @@ def test_intels_runtime_is_loaded_beside_pocl_only_when_it_is_opened():
     require(icd.spare_runtime(), "PoCL or the [cpu] extra is not installed")
     ended = subprocess.run([sys.executable, "-c", SPARE], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.slow
+def test_pocl_keeps_to_the_cores_that_its_process_may_use(pocl):
+    script = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+        "from gatewright.accel.devices import list_devices\n"
+        "print(list_devices('cpu')[0].compute_units)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"

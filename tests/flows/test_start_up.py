@@ -17,7 +17,7 @@ from support.cluster import gatewright, wait_until
 from support.images import TinyModel, write_images
 
 NEVER = {"dask", "distributed", "huggingface_hub", "matplotlib", "ml_dtypes", "onnx", "pandas"}
-NEVER |= {"prefect", "scipy.sparse", "sklearn"}
+NEVER |= {"prefect", "numpy.f2py", "scipy.sparse", "sklearn"}
 QUIET = {"track": False, "progress": False}
 
 

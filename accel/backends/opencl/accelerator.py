@@ -94,23 +94,22 @@ class OpenCLAccelerator(Accelerator):
         return StoredRows(self.runtime).scaled if Ability.SCORES in self.device.abilities else None
 
     def checked_network(self, network: Network, limits: Limits) -> NetworkEngine:
-        try:
-            with compilers_for(self.runtime, network, self.cores) as self._compilers:
-                if self._compilers or self.device.kind != "cpu" or self.cores == 1:
-                    return super().checked_network(network, limits)
-        finally:
-            self._compilers = None
-        # On a CPU the checks take as long as laying out the weights, so both go on at once.
-        checking = in_thread(self.require, self.network_checks(network, limits))
-        try:
-            return self.network_engine(network, limits)
-        finally:
-            checking.result()
+        if self.cores == 1:
+            return super().checked_network(network, limits)
+        # The checks take as long as laying out the weights, so both go on at once.
+        with compilers_for(self.runtime, network, self.cores) as self._compilers:
+            checking = in_thread(self.require, self.network_checks(network, limits))
+            try:
+                return self.network_engine(network, limits)
+            finally:
+                checking.exception()
+                self._compilers = None
+                checking.result()
 
     def network_engine(self, network: Network, limits: Limits) -> NetworkEngine:
         from gatewright.accel.backends.opencl.network_engine import OpenCLNetwork
 
-        return OpenCLNetwork(network, self.runtime, limits, compilers=self._compilers)
+        return OpenCLNetwork(network, self.runtime, limits, None, self._compilers, self.cores)
 
     def walsh_engine(self) -> OpenCLWalsh:
         return OpenCLWalsh(self.runtime)

@@ -22,6 +22,8 @@ Rehearsal = tuple[str, str, tuple[int, ...], tuple[int, ...], list[bytes | int]]
 def _rehearse(queue: cl.CommandQueue, rehearsal: Rehearsal) -> None:
     text, name, items, group, given = rehearsal
     kernel = cl.Kernel(cl.Program(queue.context, text).build(BUILD_OPTIONS), name)
+    if queue.device.type & cl.device_type.GPU:  # Its driver has nothing left to compile.
+        return
 
     def zeros(size: int) -> cl.Buffer:
         """They take no memory until they are touched."""

@@ -8,6 +8,7 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.tile_store import NETWORKS, read_winners
 from gatewright.accel.backends.opencl.upload import Uploader
 from gatewright.accel.engines import Limits, NetworkEngine
-from gatewright.kernels.network.graph import Floats, Network
+from gatewright.kernels.network.graph import Floats, Layer, Network
 from gatewright.kernels.network.opencl import layout, moves
 from gatewright.kernels.network.opencl.choices import layer_shape
 from gatewright.kernels.network.opencl.excitation import fuse_excitations
@@ -40,6 +41,7 @@ from gatewright.kernels.network.opencl.layers import layer_launches
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.passes.pruning import prune_positions
 
+MOST_LAYOUT_THREADS = 8
 _POCL_TURN = threading.Lock()
 
 
@@ -97,6 +99,7 @@ class OpenCLNetwork(NetworkEngine):
         limits: Limits,
         tiles: Mapping[str, str] | None = None,
         compilers: Compilers | None = None,
+        cores: int = 1,
     ) -> None:
         """`tiles`, by `layer_shape`, take the place of those that tuning has stored."""
         if not limits.keep_activations:
@@ -119,12 +122,18 @@ class OpenCLNetwork(NetworkEngine):
         ]
         self._uploader = Uploader(runtime)
         tiles = read_winners(runtime.device, NETWORKS) if tiles is None else tiles
+
+        def launches_of(layer: Layer) -> list[Launch]:
+            tile = tiles.get(layer_shape(layer, network, self.batch_size), "")
+            target = replace(runtime.target, tuned_tile=tile)
+            return list(layer_launches(layer, network, target, self._share))
+
+        layers = [layer for layer in network.layers if layer.output not in self._budget.aliases]
         placed: list[_Placed] = []
-        for layer in network.layers:
-            if layer.output not in self._budget.aliases:
-                tile = tiles.get(layer_shape(layer, network, self.batch_size), "")
-                target = replace(runtime.target, tuned_tile=tile)
-                for launch in layer_launches(layer, network, target, self._share):
+        with ThreadPoolExecutor(min(cores, MOST_LAYOUT_THREADS)) as threads:
+            laid_out = (threads.map if cores > 1 else map)(launches_of, layers)
+            for layer, launches in zip(layers, laid_out, strict=True):
+                for launch in launches:
                     placed += self._place(layer.output, launch)
         if compilers is not None:
             compilers.rehearse(each.rehearsal() for each in placed)

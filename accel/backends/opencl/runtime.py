@@ -19,6 +19,7 @@ from gatewright.accel.backends.icd import (
     INTEL,
     POCL,
     FailedCommandError,
+    open_context,
     require_success,
     signal_handlers_kept,
 )
@@ -60,12 +61,13 @@ class Runtime:
     def __init__(self, device: Device, handle: cl.Device) -> None:
         self.device = device
         with signal_handlers_kept(), self.explaining("be opened"):
-            self.context = cl.Context([handle])
+            self.context = open_context(handle)
             self.queue = cl.CommandQueue(self.context)
         self.is_pocl = device.kind == "cpu" and handle.platform.name == POCL
         self.target = _target(device, handle, self.is_pocl)
         self.max_buffer_bytes: int = handle.max_mem_alloc_size or SMALLEST_BUFFER_LIMIT
         self._programs: dict[str, cl.Program] = {}
+        self._building: dict[str, threading.Lock] = {}
         self._kernels: dict[tuple[str, str], cl.Kernel] = {}
         self._launching = threading.Lock()
         self._unchecked = _Unchecked()
@@ -93,11 +95,12 @@ class Runtime:
         """A new handle on a kernel. Compiled programs are cached here and on disk."""
         if self.device.kind == "fpga-emu":  # `channel` is a keyword of Intel's FPGA dialect
             text = f"#define channel channel_\n{text}"
-        if text not in self._programs:
-            # The filter stays: undoing it safely would hold other threads up for a whole build.
-            warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
-            with self.explaining(f"build the kernel '{name}'"):
-                self._programs[text] = self._built(text)
+        with self._building.setdefault(text, threading.Lock()):
+            if text not in self._programs:
+                # The filter stays: undoing it safely would hold threads up for a whole build.
+                warnings.filterwarnings("ignore", "Non-empty compiler output", cl.CompilerWarning)
+                with self.explaining(f"build the kernel '{name}'"):
+                    self._programs[text] = self._built(text)
         return cl.Kernel(self._programs[text], name)
 
     def shared_kernel(self, text: str, name: str) -> cl.Kernel:

@@ -1,4 +1,4 @@
-"""Processes that compile for PoCL ahead of the one that runs the network."""
+"""Processes that compile ahead of the one that runs the network."""
 
 from contextlib import closing
 from types import SimpleNamespace
@@ -26,6 +26,7 @@ def pocl():
 @pytest.mark.slow
 def test_kernels_reach_pocls_cache_whatever_becomes_of_others(pocl, monkeypatch, tmp_path):
     monkeypatch.setenv("POCL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     launch = ((4,), (1,), [by_value(1), 16])
     with closing(Compilers(pocl, 2)) as compilers:
         compilers.rehearse([("not a program", "fill", *launch), (TEXT, "fill", *launch)])
@@ -34,14 +35,26 @@ def test_kernels_reach_pocls_cache_whatever_becomes_of_others(pocl, monkeypatch,
         compilers.rehearse([(TEXT, "clear", *launch)])
     assert {file.name for file in tmp_path.rglob("*.so")} == {"fill.so", "clear.so"}
     assert [process.poll() is None for process in compilers._processes] == [False, False]
+    with closing(Compilers(pocl, 2)) as later:
+        later.rehearse([(TEXT, "clear", *launch)])
+        assert not later._processes
+        later.rehearse([(TEXT, "clear", (4,), (2,), launch[2])])
+        assert len(later._processes) == 1
 
 
-def test_only_the_first_opening_of_a_deep_network_gets_compilers(pocl, monkeypatch, tmp_path):
-    def gets_them(layers, cores):
-        network = SimpleNamespace(layers=[SimpleNamespace(shape=(1,))] * layers)
-        with compilers_for(pocl, network, cores) as compilers:
-            return compilers is not None
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    cases = [(FEWEST_LAYERS - 1, 2), (FEWEST_LAYERS, 1), (FEWEST_LAYERS, 2), (FEWEST_LAYERS, 2)]
-    assert [gets_them(*case) for case in cases] == [False, False, True, False]
+@pytest.mark.parametrize(
+    ("kind", "gigabytes", "layers", "cores", "most"),
+    [
+        ("cpu", 64, FEWEST_LAYERS - 1, 2, None),
+        ("cpu", 64, FEWEST_LAYERS, 1, None),
+        ("cpu", 1, FEWEST_LAYERS, 2, 2),
+        ("gpu", 80, 1, 16, 8),
+        ("gpu", 12, 1, 16, 3),
+        ("gpu", 4, 1, 16, None),
+    ],
+)
+def test_compilers_go_where_they_repay_their_start_and_fit(kind, gigabytes, layers, cores, most):
+    device = SimpleNamespace(kind=kind, memory_bytes=gigabytes << 30)
+    runtime = SimpleNamespace(device=device, is_pocl=kind == "cpu")
+    with compilers_for(runtime, SimpleNamespace(layers=[None] * layers), cores) as compilers:
+        assert (compilers and compilers._most) == most
