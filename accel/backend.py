@@ -7,6 +7,7 @@ supplies the engines; the known-answer checks that they pass before they get wor
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Protocol
 
@@ -36,7 +37,8 @@ from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns
 from gatewright.kernels.logistic.problem import Floats, Problem
 from gatewright.kernels.logistic.scaling import ScaleRows
 from gatewright.kernels.network.graph import Attention, Convolution, LayerNorm, Network
-from gatewright.storage.errors import InputError
+from gatewright.storage.errors import DeviceError, InputError
+from gatewright.storage.images.device_pictures import JpegDecoder
 from gatewright.storage.wording import setting
 from gatewright.storage.xclbin import Xclbin
 
@@ -55,6 +57,7 @@ class Ability(enum.Enum):
     SCORES = "kernel for float64 scores"
     FLOAT_NETWORKS = "kernels for float32 networks"
     BYTE_NETWORKS = "kernels for 8-bit networks"
+    JPEG = "JPEG decoder"
     WALSH = "Walsh kernel"
     TUNING = "tiles to tune"
 
@@ -201,6 +204,16 @@ class Accelerator:
         self.require(self.network_checks(network, limits))
         return self.network_engine(network, limits)
 
+    def open_jpeg_decoder(self, memory_bytes: int) -> JpegDecoder | None:
+        """None unless it gives the very pixels of the installed Pillow, which then decodes."""
+        from gatewright.accel.jpeg_check import jpeg_check
+
+        with suppress(DeviceError):
+            decoder = self.jpeg_decoder(memory_bytes)
+            self.require([jpeg_check(lambda: decoder)])
+            return decoder
+        return None
+
     def open_walsh(self) -> WalshEngine:
         self.device.require(Ability.WALSH)
         engine = self.walsh_engine()
@@ -228,6 +241,9 @@ class Accelerator:
 
     def scaling_kernel(self) -> ScaleRows | None:
         return None
+
+    def jpeg_decoder(self, memory_bytes: int) -> JpegDecoder:
+        raise NotImplementedError
 
     def network_engine(self, network: Network, limits: Limits) -> NetworkEngine:
         raise NotImplementedError

@@ -15,9 +15,11 @@ from gatewright.kernels.logistic.sparse_rows import Matrix
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import InputError, RunError
+from gatewright.storage.images.device_pictures import DevicePictures
 
 FLOAT32_BITS = 24
 Floats64 = NDArray[np.float64]
+Batch = NDArray[Any] | DevicePictures
 Scorer = Callable[[Matrix], Floats64]
 """From rows to their scores."""
 DenseScorer = Callable[[NDArray[Any]], Floats64]
@@ -147,7 +149,7 @@ class NetworkEngine(ABC):
         self._last_count = 0
         self._is_closed = False
 
-    def run(self, images: NDArray[Any], scaling: PixelScaling | None = None) -> Floats:
+    def run(self, images: Batch, scaling: PixelScaling | None = None) -> Floats:
         """The output for any number of images, which go to the device `batch_size` at a time.
 
         They are values of the network's input shape or, with `scaling`, bytes of shape
@@ -187,7 +189,7 @@ class NetworkEngine(ABC):
     @abstractmethod
     def _run_batches(
         self,
-        batches: Sequence[NDArray[Any]],
+        batches: Sequence[Batch],
         scaling: PixelScaling | None,
         outputs: Sequence[Floats],
     ) -> None:
@@ -203,7 +205,7 @@ class NetworkEngine(ABC):
         if self._is_closed:
             raise RunError("The network has been closed. Open it again to use it.")
 
-    def _check_values(self, images: NDArray[Any]) -> None:
+    def _check_values(self, images: Batch) -> None:
         shape = self.network.input_shape
         if images.shape[1:] != shape or images.dtype.kind not in "fiub":
             raise InputError(
@@ -211,7 +213,7 @@ class NetworkEngine(ABC):
                 f"but the batch holds {images.dtype} of shape {images.shape[1:]}."
             )
 
-    def _check_pixels(self, pixels: NDArray[Any], scaling: PixelScaling) -> None:
+    def _check_pixels(self, pixels: Batch, scaling: PixelScaling) -> None:
         if pixels.dtype != np.uint8 or pixels.ndim != 4:
             raise InputError(
                 "Pixels must be uint8 of shape (images, height, width, channels), "
@@ -242,11 +244,12 @@ class HostFedEngine(NetworkEngine):
 
     def _run_batches(
         self,
-        batches: Sequence[NDArray[Any]],
+        batches: Sequence[Batch],
         scaling: PixelScaling | None,
         outputs: Sequence[Floats],
     ) -> None:
         for batch, output in zip(batches, outputs, strict=True):
+            assert not isinstance(batch, DevicePictures)
             values = batch if scaling is None else scaling.apply(batch)
             values = values.reshape(len(batch), *self.network.input_shape)
             tensors = self._run(values.copy() if self._keeps_activations else values)

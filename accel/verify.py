@@ -11,6 +11,7 @@ from gatewright.accel import checks
 from gatewright.accel.backend import INSTALL_EMULATOR, Ability, Accelerator, Device
 from gatewright.accel.checks import Check, Outcome, array_check, gradient_check, network_check
 from gatewright.accel.devices import matching_devices
+from gatewright.accel.jpeg_check import jpeg_check
 from gatewright.kernels.logistic.cases import hard_case
 from gatewright.kernels.logistic.problem import Link, Problem, SparseShape
 from gatewright.kernels.logistic.reference import logits
@@ -98,6 +99,10 @@ def _walsh(opened: Accelerator) -> Iterator[Check]:
     yield checks.convolution_check(engine, 23, 7)
 
 
+def _jpeg(opened: Accelerator) -> Iterator[Check]:
+    yield jpeg_check(partial(opened.jpeg_decoder, checks.NETWORK_MEMORY_BYTES))
+
+
 def _networks(cases: Callable[[], Iterator[Case]], opened: Accelerator) -> Iterator[Check]:
     return (network_check(opened.network_engine, *case) for case in cases())
 
@@ -107,5 +112,6 @@ SUITES: dict[Ability, Callable[[Accelerator], Iterator[Check]]] = {
     Ability.SCORES: _scores,
     Ability.FLOAT_NETWORKS: partial(_networks, float_cases),
     Ability.BYTE_NETWORKS: partial(_networks, byte_cases),
+    Ability.JPEG: _jpeg,
     Ability.WALSH: _walsh,
 }

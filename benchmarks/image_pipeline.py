@@ -5,9 +5,9 @@
 
 The photos are synthetic and the weights random, so nothing is downloaded. `overlap` times each
 stage alone, and then the whole pipeline from the moment that its device is ready. Decoding alone
-is plain Pillow on every core, in processes or threads, whichever is faster. A GPU allows the slower
-stage's rate; on a CPU the stages share the cores, so their times add up. The exit status is 1 if
-answers differ or a target is missed.
+is plain Pillow on every core, in processes or threads, whichever is faster. On a CPU the stages
+share the cores, so their times add up. A GPU decodes by itself, so only its network's rate counts.
+The exit status is 1 if answers differ or a target is missed.
 """
 
 import argparse
@@ -32,12 +32,11 @@ import PIL
 import psutil
 from architectures import ARCHITECTURES, SIZE, Writer
 from dask.system import CPU_COUNT
+from photos import DISTINCT_PHOTOS, write_photos
 from PIL import Image
 
 from gatewright.flows import Session, infer
 
-DISTINCT_PHOTOS = 64
-PHOTO_SIZE = (500, 375)
 RESIZED, CROP = (341, 256), (58, 16, 58 + SIZE, 16 + SIZE)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 OVERLAP_TARGET = 0.8
@@ -55,27 +54,6 @@ def light_network() -> onnx.ModelProto:
 
 
 NETWORKS = {**ARCHITECTURES, "light": light_network}
-
-
-def photo(seed: int, size: tuple[int, int]) -> Image.Image:
-    """Detail at several scales, which compresses about as a real photo does."""
-    random = np.random.default_rng(seed)
-    pixels = np.zeros((size[1], size[0], 3))
-    for side, weight in ((4, 0.5), (30, 0.3), (250, 0.2)):
-        layer = Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8))
-        pixels += weight * np.asarray(layer.resize(size, Image.Resampling.BICUBIC))
-    return Image.fromarray(pixels.astype(np.uint8))
-
-
-def write_photos(folder: Path, count: int, size: tuple[int, int] = PHOTO_SIZE) -> list[Path]:
-    folder.mkdir()
-    files = [folder / f"{number:07}.jpg" for number in range(count)]
-    for number, file in enumerate(files):
-        if number < DISTINCT_PHOTOS:
-            photo(number, size).save(file, quality=92)
-        else:
-            file.hardlink_to(files[number % DISTINCT_PHOTOS])
-    return files
 
 
 def decode(file: Path) -> np.ndarray:
@@ -103,7 +81,7 @@ def overlap(model: Path, folder: Path, settings: argparse.Namespace) -> bool:
     offsets = tuple(-mean / std for mean, std in zip(MEAN, STD, strict=True))
     scaling = PixelScaling(tuple(1 / 255 / std for std in STD), offsets, (0, 1, 2))
     count = settings.images or (40_000 if device.kind == "gpu" else 640)
-    files = write_photos(folder / "photos", count)
+    files = write_photos(folder / "photos", count, ((500, 375),))
     pixels = np.stack([decode(file) for file in files[:DISTINCT_PHOTOS]])
     powers = np.exp((logits := engine.run(pixels, scaling)) - logits.max(axis=1, keepdims=True))
     expected = np.resize(1 / powers.sum(axis=1), count), np.resize(logits.argmax(axis=1), count)
@@ -126,7 +104,7 @@ def overlap(model: Path, folder: Path, settings: argparse.Namespace) -> bool:
             in_processes, in_threads = (decoding_rate(way, sample) for way in (processes, threads))
             decoding, computing = max(in_processes, in_threads), device_rate()
             shared = 1 / (1 / decoding + 1 / computing)
-            allowed = min(decoding, computing) if device.kind == "gpu" else shared
+            allowed = computing if device.kind == "gpu" else shared
             options = {"device": device.id, "overwrite": True, "track": False, "progress": False}
             result = infer(
                 model, files[0].parent, folder / "out.csv", preprocess="imagenet", **options
@@ -189,7 +167,7 @@ def memory(_: Path, folder: Path, settings: argparse.Namespace) -> bool:
     print("Peak resident memory in MB, with the demo's network:")
     totals = []
     for count in (1, *MEMORY_COUNTS):
-        write_photos(folder / f"small-{count}", count, (32, 32))
+        write_photos(folder / f"small-{count}", count, ((32, 32),))
         peaks = peak_memory(command(demo_network(), folder / f"small-{count}", settings.device))
         # The first run only fills the kernel cache, because a compiler takes memory too.
         if count > 1:

@@ -1,6 +1,7 @@
 """A network on a worker's device. It decodes portions of images ahead, and answers them."""
 
 import math
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -8,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from gatewright.accel.backend import Ability
+from gatewright.accel.threads import in_thread
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.head import OutputKind
 from gatewright.kernels.network.memory import plan_memory
-from gatewright.kernels.network.quantization.input_range import InputRange
+from gatewright.kernels.network.quantization.input_range import InputRange, sampled_places
 from gatewright.kernels.network.ranking import likeliest
 from gatewright.storage.images.answers import NO_CLASS, Answers
+from gatewright.storage.images.device_pictures import DevicePictures, JpegDecoder
 from gatewright.storage.images.loader import Feeding, Loaded, Loader
 from gatewright.storage.images.portions import Errors, Portion, Traits
 from gatewright.storage.locations import Location
@@ -22,6 +26,9 @@ from gatewright.storage.locations import Location
 NOT_FINITE = "the model's output for it is not finite"
 NOT_FINITE_INPUT = "it holds values that are infinite or NaN"
 OUT_OF_RANGE = "its values are far outside the range that the 8-bit model was calibrated for"
+# What a device that decodes JPEG files needs for the work, and with the pictures that then wait.
+JPEG_WORK_BYTES = 512 << 20
+JPEG_BYTES = 3 * JPEG_WORK_BYTES
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,8 @@ class Reply:
 class InferenceTask:
     """It is sent the weights, so a worker never opens the model's file."""
 
+    decodes_on_device = True
+
     def __init__(
         self,
         bound: BoundDevice,
@@ -66,23 +75,30 @@ class InferenceTask:
         batch_size: int | None = None,
         keep_activations: bool = False,
     ) -> None:
-        self._loader = Loader(bound.cores)
+        self._loader, self._accelerator = Loader(bound.cores), bound.accelerator
+        self._jpeg: Future[JpegDecoder | None] | None = None
+        self._opening = threading.Lock()
+        weights = sum(layer.weights.nbytes for layer in network.layers if hasattr(layer, "weights"))
+        image_bytes = plan_memory(network).pool_bytes
+        free = bound.free_bytes(self, memory_bytes)
+        has_room = free >= 2 * (weights + (batch_size or 1) * image_bytes + JPEG_BYTES)
+        decodes = self.decodes_on_device and Ability.JPEG in bound.device.abilities and has_room
+        self._jpeg_bytes = JPEG_BYTES if decodes else 0
         try:
-            self._loader.start_decoders(expected)  # They start up while the kernels compile.
-            weights = sum(
-                layer.weights.nbytes for layer in network.layers if hasattr(layer, "weights")
-            )
-            bound.hold(self, weights)
+            bound.hold(self, weights + self._jpeg_bytes)
+            # These start up while the kernels compile.
+            self._loader.start_decoders(expected)
+            self._jpeg_decoder(expected)
             self._engine = bound.accelerator.open_network(
                 network,
-                memory_bytes=bound.free_bytes(self, memory_bytes),
+                memory_bytes=free - self._jpeg_bytes,
                 batch_size=batch_size,
                 keep_activations=keep_activations,
             )
         except BaseException:
             self._loader.close()
             raise
-        bound.hold(self, weights + self._engine.batch_size * plan_memory(network).pool_bytes)
+        bound.hold(self, weights + self._jpeg_bytes + self._engine.batch_size * image_bytes)
 
     def batch_size(self) -> int:
         return self._engine.batch_size
@@ -91,20 +107,39 @@ class InferenceTask:
         return feeding.unseen_file()
 
     def before_infer(self, work: Work) -> "Future[tuple[Any, ...]]":
-        return self._loader.in_background(
-            lambda: (work, self._loader.load(work.portion, work.plan.feeding))
-        )
+        feeding = work.plan.feeding
+        opening = self._jpeg_decoder(feeding)
 
-    def infer(self, work: Work, loaded: Loaded) -> Reply:
+        def load() -> tuple[Work, Loaded]:
+            decoder = opening.result() if opening else None
+            return work, self._loader.load(work.portion, feeding, decoder)
+
+        return self._loader.in_background(load)
+
+    def infer(self, work: Work, loaded: Loaded) -> "Future[Reply]":
         began = time.perf_counter()
         outputs = self._engine.run(loaded.values, work.plan.feeding.scaling)
-        answers = _answers(outputs, work, _unusable_inputs(loaded, work.plan))
         seconds = time.perf_counter() - began
-        return Reply(answers, self._engine.batch_size, seconds, loaded.seconds, loaded.traits)
+
+        def reply() -> Reply:
+            answers = _answers(outputs, work, _unusable_inputs(loaded, work.plan))
+            return Reply(answers, self._engine.batch_size, seconds, loaded.seconds, loaded.traits)
+
+        return in_thread(reply)  # The device goes on with the next portion.
 
     def close(self) -> None:
         self._loader.close()
         self._engine.close()
+        self._jpeg = None
+
+    def _jpeg_decoder(self, feeding: Feeding) -> "Future[JpegDecoder | None] | None":
+        if not (self._jpeg_bytes and feeding.suits_jpeg_decoder):
+            return None
+        with self._opening:
+            self._jpeg = self._jpeg or self._loader.in_background(
+                lambda: self._accelerator.open_jpeg_decoder(JPEG_WORK_BYTES)
+            )
+        return self._jpeg
 
 
 def _unusable_inputs(loaded: Loaded, plan: InferencePlan) -> Errors:
@@ -112,6 +147,8 @@ def _unusable_inputs(loaded: Loaded, plan: InferencePlan) -> Errors:
     errors, values = loaded.errors, loaded.values
     if plan.input_range is None:
         return errors
+    if isinstance(values, DevicePictures):
+        values = values.pick(sampled_places(math.prod(values.shape[1:3])))
     if values.dtype.kind == "f":
         is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
         errors = dict.fromkeys(np.flatnonzero(~is_finite).tolist(), NOT_FINITE_INPUT) | errors

@@ -47,6 +47,8 @@ class Measurements:
 
 
 class QuantizationTask(InferenceTask):
+    decodes_on_device = False
+
     def __init__(
         self,
         bound: BoundDevice,
@@ -94,6 +96,7 @@ class QuantizationTask(InferenceTask):
         all_loaded = self._loader.load_all(sample.images.values(), sample.feeding)
         for position, loaded in zip(sample.images, all_loaded, strict=True):
             traits |= loaded.traits
+            assert isinstance(loaded.values, np.ndarray)
             values = loaded.values if scaling is None else scaling.apply(loaded.values)
             if loaded.errors or not np.isfinite(values).all():
                 errors[position] = next(iter(loaded.errors.values()), NOT_FINITE_INPUT)

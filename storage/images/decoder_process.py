@@ -18,12 +18,15 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
+from gatewright.kernels.images.packed_jpeg import PackedJpeg, PackedJpegs
 from gatewright.storage.errors import GatewrightError, InputError, RunError
+from gatewright.storage.images.baseline_jpeg import packed
 from gatewright.storage.images.members import Members
 from gatewright.storage.images.pictures import Decoded, decode, frame_picture, reframe
 from gatewright.storage.images.pixel_shards import write_chunk
@@ -42,6 +45,9 @@ from gatewright.storage.locations import Location
 # An object store is slow to answer, but answers many at once.
 PARALLEL_DOWNLOADS = 8
 
+Outcome = Decoded | PackedJpeg | str
+"""Text says why an image is unusable."""
+
 _writing = threading.Lock()
 
 
@@ -50,31 +56,41 @@ def write_decoded(chunk: Chunk, cpu_seconds: float) -> WrittenChunk:
     pixels = np.zeros((len(chunk.images), *chunk.framing.shape), np.uint8)
     errors: Errors = {}
     traits: list[Traits] = []
+    jpegs: dict[int, PackedJpeg] = {}
+    rows, room = 0, chunk.packed_bytes
     for position, outcome in enumerate(_outcomes(chunk, cpu_seconds)):
+        if isinstance(outcome, PackedJpeg):
+            jpegs[chunk.start + position] = outcome
+            traits.append(Traits.NONE)
+            if (room := room - len(outcome.content)) <= 0:
+                break
+            continue
         if isinstance(outcome, str):
             errors[position] = outcome
         else:
-            pixels[position], found = outcome
+            pixels[rows], found = outcome
             traits.append(found)
+        rows += 1
     if chunk.array is None:
-        return WrittenChunk(0, errors, time.perf_counter() - began, traits, pixels)
+        files = PackedJpegs.of(jpegs)
+        return WrittenChunk(0, errors, time.perf_counter() - began, traits, pixels[:rows], files)
     with _writing:
         checksum = write_chunk(chunk.array, chunk.start, pixels)
     return WrittenChunk(checksum, errors, time.perf_counter() - began, traits)
 
 
-def _outcomes(chunk: Chunk, cpu_seconds: float) -> Iterator[Decoded | str]:
+def _outcomes(chunk: Chunk, cpu_seconds: float) -> Iterator[Outcome]:
     images = chunk.images
     if isinstance(images, Members):
         # Members that are refused are not fetched either.
         places = [(chunk.refused or {}).get(at, place) for at, place in enumerate(images.places)]
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         for content in Members(places).contents():
-            yield _pixels_or_reason(Chunk(Encoded([content]), chunk.framing), cpu_seconds, 0)
+            yield _outcome(replace(chunk, images=Encoded([content]), refused=None), cpu_seconds, 0)
         return
     is_remote = isinstance(images, Files) and not images.location(0).is_local
     at_once = min(len(images), PARALLEL_DOWNLOADS) if is_remote else 1
-    attempt = partial(_pixels_or_reason, chunk, cpu_seconds * at_once)
+    attempt = partial(_outcome, chunk, cpu_seconds * at_once)
     if at_once == 1:
         yield from map(attempt, range(len(images)))
         return
@@ -82,7 +98,7 @@ def _outcomes(chunk: Chunk, cpu_seconds: float) -> Iterator[Decoded | str]:
         yield from threads.map(attempt, range(len(images)))
 
 
-def _pixels_or_reason(chunk: Chunk, cpu_seconds: float, position: int) -> Decoded | str:
+def _outcome(chunk: Chunk, cpu_seconds: float, position: int) -> Outcome:
     if chunk.refused and position in chunk.refused:
         return chunk.refused[position]
     # A codec in an endless loop never returns to Python. A busy machine does not run this clock.
@@ -103,6 +119,9 @@ def _pixels_or_reason(chunk: Chunk, cpu_seconds: float, position: int) -> Decode
         with opened as file:
             if not file.read(1):
                 return "the file is empty"
+            file.seek(0)
+            if chunk.packed_bytes and (jpeg := packed(file, chunk.framing)):
+                return jpeg
             file.seek(0)
             return decode(file, chunk.framing)
     except UnusableImageError as error:
@@ -160,7 +179,7 @@ def _serve(scratch: str, cpu_seconds: float) -> None:
                 answer = error
             except Exception as error:  # noqa: BLE001 - a store's client has errors of its own
                 answer = RunError(f"Cannot read the images: {type(error).__name__}: {error}")
-            answers.write(pickle.dumps(answer))
+            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
             answers.flush()
     _leave(scratch)
 

@@ -5,6 +5,7 @@ file that crashes a codec would take the worker with it. Plain subprocesses, unl
 `multiprocessing`, do not run the user's script again, and these end when their parent does.
 """
 
+import fcntl
 import os
 import pickle
 import queue
@@ -39,6 +40,15 @@ WATCH_SECONDS = 0.25
 CPU_SECONDS = 60.0
 # With this many frozen files in one chunk, the fault is the file system's.
 MOST_FROZEN = 3
+# Each time that a pipe has been emptied, its reader waits for the interpreter.
+PIPE_BYTES = 1 << 20
+ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    # The next chunk uses this one's memory again. Fresh pages cost more than packing a JPEG file.
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
 
 
 class _CrashError(RunError):
@@ -64,12 +74,15 @@ class _Decoder:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+                env=os.environ | ENVIRONMENT,
                 # Out of reach of a signal to its parent's group, it can still tidy up.
                 start_new_session=True,
             )
         except OSError as error:
             raise RunError(f"Cannot start a decoder process: {error}.") from error
+        assert self.process.stdout is not None
+        with suppress(PermissionError):  # A user's pipes have a limit together.
+            fcntl.fcntl(self.process.stdout, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def write(self, chunk: Chunk, patience: float) -> WrittenChunk:
         self._still_seconds, self._patience = 0.0, patience

@@ -249,7 +249,8 @@ def stamps(files: Files) -> Iterable[tuple[str, str]]:
     """Each name with the file's size and time, or with its store's tag. No content is read."""
     if not files.root.is_local:
         return _stored_stamps(files)
-    return ((name, _local_stamp(os.path.join(str(files.root), name))) for name in files.names)  # noqa: PTH118
+    folder = f"{files.root}/"
+    return ((n, _local_stamp(n if n.startswith("/") else folder + n)) for n in files.names)
 
 
 def stamp_of(file: Location) -> str:

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import RunError
+from gatewright.storage.images.baseline_jpeg import suits_device
 from gatewright.storage.images.decoders import Decoders
+from gatewright.storage.images.device_pictures import DevicePictures, JpegDecoder
 from gatewright.storage.images.framing import Framing
 from gatewright.storage.images.pixel_shards import create_pixels, read_chunks, read_plain_chunk
 from gatewright.storage.images.portions import (
@@ -31,12 +33,16 @@ PORTIONS_AHEAD = 4
 SMALLEST_CHUNK = 8
 # A pipe passes this many pictures in less time than importing zarr takes.
 MOST_PIPED = 256
+# Fewer images do not repay building and checking a device's JPEG decoder.
+FEWEST_FOR_DEVICE = 32
+# Of a portion's JPEG files, about this much is on its way to a device at once.
+PACKED_BYTES = 128 << 20
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Loaded:
-    values: NDArray[Any]
+    values: NDArray[Any] | DevicePictures
     errors: Errors = field(default_factory=dict)
     seconds: float = 0.0
     """The time that it took up of all the decoders together."""
@@ -54,6 +60,11 @@ class Feeding:
     witnesses: Sequence[Location] = ()
     """A few of the files, which the driver can see."""
     images: int = 1
+
+    @property
+    def suits_jpeg_decoder(self) -> bool:
+        is_large = self.images >= FEWEST_FOR_DEVICE
+        return is_large and self.framing is not None and suits_device(self.framing)
 
     def unseen_file(self) -> Location | None:
         return next((file for file in self.witnesses if not file.exists()), None)
@@ -84,16 +95,24 @@ class Loader:
         if self._decoders.count:
             self._decoders.scratch.remove()
 
-    def load(self, portion: Portion, feeding: Feeding) -> Loaded:
+    def load(self, portion: Portion, feeding: Feeding, device: JpegDecoder | None = None) -> Loaded:
+        """A `device` decodes what it can, and then holds all of the portion's pictures."""
         if feeding.witnesses != self._seen:
             if (file := feeding.unseen_file()) is not None:
                 raise RunError(f"The worker cannot see {file}.")
             self._seen = feeding.witnesses
         if isinstance(portion, StoredRows):
             return self._read(portion, feeding)
-        if isinstance(portion, Undecoded) or (feeding.framing and not isinstance(portion, Tensors)):
-            return self._decode(portion, feeding)
-        return Loaded(portion.values)
+        if isinstance(portion, Tensors) or (isinstance(portion, Pixels) and not feeding.framing):
+            return Loaded(portion.values)
+        if device is None or isinstance(portion, Pixels):
+            loaded = self._decode(portion, feeding)
+        else:
+            loaded = self._decode_on_device(portion, feeding, device)
+        files = feeding.witnesses
+        if loaded.errors and files and not any(file.exists() for file in files):
+            raise RunError(f"The worker can no longer see {files[0].parent}.")
+        return loaded
 
     def _read(self, stored: StoredRows, feeding: Feeding) -> Loaded:
         began = time.perf_counter()
@@ -128,6 +147,40 @@ class Loader:
             traits |= chunk.traits
         if shard is not None:
             shard.remove()
-        if errors and feeding.witnesses and not any(file.exists() for file in feeding.witnesses):
-            raise RunError(f"The worker can no longer see {feeding.witnesses[0].parent}.")
         return Loaded(pixels, errors, seconds, traits)
+
+    def _decode_on_device(self, images: Undecoded, feeding: Feeding, device: JpegDecoder) -> Loaded:
+        """The decoders pack JPEG files and decode the others. What they do not get to, and what
+        the device refuses, goes to them again."""
+        decoders, framing = self._decoders.expect(feeding.images), feeding.framing
+        assert framing is not None
+        pictures = device.pictures((len(images), *framing.shape))
+        rows = max(SMALLEST_CHUNK, -(-len(images) // decoders.count))
+        whole = Chunk(images, framing, packed_bytes=PACKED_BYTES // decoders.count)
+        chunks = [whole.part(at, at + rows) for at in range(0, len(images), rows)]
+        errors: Errors = {}
+        seconds, traits = 0.0, Traits.NONE
+        while chunks:
+            jpegs, again = [], []
+            for chunk, done in zip(chunks, decoders.map(chunks), strict=True):
+                assert done.jpegs is not None
+                assert done.pixels is not None
+                jpegs.append(done.jpegs)
+                count = len(done.jpegs.pictures) + len(done.pixels)
+                others = np.setdiff1d(chunk.start + np.arange(count), done.jpegs.pictures)
+                _write_runs(pictures, others, done.pixels)
+                if count < len(chunk.images):
+                    again.append(chunk.part(count, len(chunk.images)))
+                errors.update({chunk.start + at: why for at, why in done.errors.items()})
+                seconds += done.seconds / decoders.count
+                traits |= done.traits
+            refused = device.decode(jpegs, pictures)
+            chunks = again + [replace(whole.part(at, at + 1), packed_bytes=0) for at in refused]
+        return Loaded(pictures, errors, seconds, traits)
+
+
+def _write_runs(pictures: DevicePictures, rows: NDArray[Any], pixels: NDArray[np.uint8]) -> None:
+    """One copy for each run of consecutive rows."""
+    firsts = np.flatnonzero(np.diff(rows, prepend=-2) > 1).tolist()
+    for start, stop in itertools.pairwise([*firsts, len(rows)]):
+        pictures[rows[start] :].write(pixels[start:stop])

@@ -1,5 +1,6 @@
 """One image file or array in, one framed rectangle of bytes out."""
 
+import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -125,6 +126,28 @@ def size_of(file: Path) -> Size | None:
             return _upright_size(picture)
     except Exception:  # noqa: BLE001 - `decode` says what is wrong with it
         return None
+
+
+def jpeg_orientation(content: bytes) -> int | None:
+    """From 1 to 8, or None if Pillow does not accept the file's header."""
+    try:
+        orientation = _orientation(Image.open(io.BytesIO(content), formats=["JPEG"]))
+    except Exception:  # noqa: BLE001 - `decode` says what is wrong with it
+        return None
+    return orientation if orientation in _TO_UPRIGHT else 1
+
+
+def resizes_height_first(size: Size, resized: Size) -> bool:
+    """Pillow rounds between the two passes, so their order shows in the pixels."""
+    lost_rows, lost_columns = size[0] - resized[0], size[1] - resized[1]
+    return lost_rows > max(0, 2 * lost_columns) and _may_resize_height_first()
+
+
+@cache
+def _may_resize_height_first() -> bool:
+    """Older versions always start with the width."""
+    tall = Image.frombytes("L", (8, 32), bytes(at**3 % 251 for at in range(256)))
+    return tall.resize((7, 9)).tobytes() == tall.resize((8, 9)).resize((7, 9)).tobytes()
 
 
 @cache

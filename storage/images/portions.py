@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from gatewright.kernels.images.packed_jpeg import PackedJpegs
 from gatewright.storage.errors import InputError
 from gatewright.storage.images.framing import Framing
 from gatewright.storage.images.members import Members
@@ -119,6 +120,11 @@ class Chunk:
     start: int = 0
     refused: Errors | None = None
     """Images that are not to be opened."""
+    packed_bytes: int = 0
+    """If any, JPEG files are packed for a device. The chunk ends early once they take this many."""
+
+    def part(self, start: int, stop: int) -> Self:
+        return replace(self, images=self.images[start:stop], start=self.start + start)
 
 
 @dataclass(frozen=True)
@@ -129,6 +135,8 @@ class WrittenChunk:
     image_traits: list[Traits]
     """Of each usable image."""
     pixels: NDArray[np.uint8] | None = None
+    """Of the images that are not among `jpegs`."""
+    jpegs: PackedJpegs | None = None
 
     @property
     def traits(self) -> Traits:

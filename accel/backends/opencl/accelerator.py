@@ -30,6 +30,7 @@ from gatewright.kernels.logistic.scaling import ScaleRows
 from gatewright.kernels.logistic.sparse_plan import SparsePlan
 from gatewright.kernels.network.graph import Network
 from gatewright.kernels.sources import program_text
+from gatewright.storage.images.device_pictures import JpegDecoder
 
 SCORING_GROUP_ITEMS = 64
 
@@ -110,6 +111,11 @@ class OpenCLAccelerator(Accelerator):
         from gatewright.accel.backends.opencl.network_engine import OpenCLNetwork
 
         return OpenCLNetwork(network, self.runtime, limits, None, self._compilers, self.cores)
+
+    def jpeg_decoder(self, memory_bytes: int) -> JpegDecoder:
+        from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLJpegDecoder
+
+        return OpenCLJpegDecoder(self.runtime, memory_bytes)
 
     def walsh_engine(self) -> OpenCLWalsh:
         return OpenCLWalsh(self.runtime)

@@ -87,16 +87,19 @@ def _describe(handle: cl.Device, kind: str, device_id: str) -> Device:
         platform = "Intel's FPGA emulator"
     has_float64 = kind != "fpga-emu" and "cl_khr_fp64" in handle.extensions
     is_gpu = kind == "gpu"
+    # Only a discrete GPU runs networks faster than the cores decode JPEG files for it.
+    is_integrated = is_gpu and bool(handle.host_unified_memory)
+    lacks = {Ability.SCORES: not has_float64, Ability.JPEG: not is_gpu or is_integrated}
     return OpenCLDevice(
         device_id,
         handle.name.strip(),
         f"{platform} {handle.driver_version}".strip(),
-        frozenset(Ability) - (set() if has_float64 else {Ability.SCORES}),
+        frozenset(ability for ability in Ability if not lacks.get(ability)),
         handle,
         compute_units=max(1, handle.max_compute_units),
         memory_bytes=handle.global_mem_size,
         is_card=is_gpu,
-        is_integrated=is_gpu and bool(handle.host_unified_memory),
+        is_integrated=is_integrated,
         has_own_memory=is_gpu,
         is_worth_polling=is_gpu,
     )

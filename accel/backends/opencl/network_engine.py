@@ -21,10 +21,11 @@ from gatewright.accel.backends.icd import require_success
 from gatewright.accel.backends.opencl.budget import INPUT_BUFFERS, plan_budget
 from gatewright.accel.backends.opencl.compiler_process import Rehearsal
 from gatewright.accel.backends.opencl.compilers import Compilers
+from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLPictures
 from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.tile_store import NETWORKS, read_winners
 from gatewright.accel.backends.opencl.upload import Uploader
-from gatewright.accel.engines import Limits, NetworkEngine
+from gatewright.accel.engines import Batch, Limits, NetworkEngine
 from gatewright.kernels.network.graph import Floats, Layer, Network
 from gatewright.kernels.network.opencl import layout, moves
 from gatewright.kernels.network.opencl.choices import layer_shape
@@ -154,13 +155,13 @@ class OpenCLNetwork(NetworkEngine):
 
     def _run_batches(
         self,
-        batches: Sequence[NDArray[Any]],
+        batches: Sequence[Batch],
         scaling: PixelScaling | None,
         outputs: Sequence[Floats],
     ) -> None:
         entrances = self._entrances_for(scaling)
         dtype = np.float32 if scaling is None else np.uint8
-        self._upload(0, np.ascontiguousarray(batches[0], dtype))
+        self._upload(0, batches[0], dtype)
         unchecked: list[cl.Event] = []
         with self._turn([*entrances[0], *self.steps], len(batches[0]) > self._share):
             for number, output in enumerate(outputs):
@@ -171,7 +172,10 @@ class OpenCLNetwork(NetworkEngine):
                     require_success(unchecked)
                     unchecked = launches
                 if number + 1 < len(batches):
-                    self._upload(number + 1, np.ascontiguousarray(batches[number + 1], dtype))
+                    self._upload(number + 1, batches[number + 1], dtype)
+                with self._runtime.explaining("run the network"):
+                    # A read that waits in the driver would hold up the copies of other threads.
+                    require_success(launches[-1:])
                 output[...] = self._read_activation(self.network.output, len(output))
         with self._runtime.explaining("run the network"):
             require_success(unchecked)
@@ -208,7 +212,7 @@ class OpenCLNetwork(NetworkEngine):
             queue.flush()
         return launches
 
-    def _split(self, batch: NDArray[Any]) -> list[NDArray[Any]]:
+    def _split(self, batch: Any) -> list[Any]:
         return [batch[at : at + self._share] for at in range(0, len(batch), self._share)]
 
     def _read_activation(self, name: str, count: int) -> NDArray[Any]:
@@ -231,10 +235,13 @@ class OpenCLNetwork(NetworkEngine):
             buffer.release()
         del self._pool
 
-    def _upload(self, number: int, batch: NDArray[Any]) -> None:
+    def _upload(self, number: int, batch: Batch, dtype: type[np.generic]) -> None:
         buffers = self._inputs[number % INPUT_BUFFERS]
         for buffer, part in zip(buffers, self._split(batch), strict=False):
-            self._uploader.write(buffer, part)
+            if isinstance(part, OpenCLPictures):
+                part.copy_to(buffer)
+            else:
+                self._uploader.write(buffer, np.ascontiguousarray(part, dtype))
 
     def _entrances_for(self, scaling: PixelScaling | None) -> list[list[Step]]:
         """For each of the input buffers, the steps from it to the network's input."""

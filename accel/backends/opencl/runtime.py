@@ -1,5 +1,6 @@
 """One opened OpenCL device: build, allocate, copy, launch."""
 
+import copy
 import os
 import threading
 import warnings
@@ -73,6 +74,13 @@ class Runtime:
         self._unchecked = _Unchecked()
         if self.target.is_gpu and self.target.local_bytes:
             self.target = self.with_proven_local_memory(self.target)
+
+    def with_own_queue(self) -> "Runtime":
+        """The same context and programs, for work that goes on beside this queue's."""
+        other = copy.copy(self)
+        with self.explaining("open a second queue"):
+            other.queue, other._unchecked = cl.CommandQueue(self.context), _Unchecked()
+        return other
 
     def with_proven_local_memory(self, target: Target) -> Target:
         """What a GPU reports can be wrong either way, so a kernel tries each likely size."""

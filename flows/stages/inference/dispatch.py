@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from gatewright.accel.cluster.pool import Member, Pool
 from gatewright.accel.worker.inference_task import InferencePlan, InferenceTask, Reply, Work
@@ -39,7 +40,9 @@ class _Pace:
         self.decode_seconds += reply.decode_seconds
         self.batch_size = reply.batch_size
         seconds = max(reply.device_seconds, reply.decode_seconds, 1e-6)
-        self.portion = max(reply.batch_size, int(len(reply.answers) * PORTION_SECONDS / seconds))
+        fitting = int(len(reply.answers) * PORTION_SECONDS / seconds)
+        # Portions grow step by step, or the device would wait for the first large one.
+        self.portion = max(reply.batch_size, min(fitting, self.images))
 
 
 def require_visible(pool: Pool, feeding: Feeding) -> None:
@@ -70,9 +73,10 @@ class Dispatcher:
         """In the images' order, each exactly once."""
         require_visible(self._pool, self._plan.feeding)
         self._read, self._next, self._first = self._images.reader(start), start, first_portion
-        for member, reply in self._pool.deal(
+        for member, awaited in self._pool.deal(
             InferenceTask.infer, self._draw, per_worker=PORTIONS_AHEAD, held=self._held
         ):
+            reply = cast(Reply, awaited)  # by the worker
             review_traits(reply.traits, self._images, self._monitor)
             self._paces[member].learn(reply)
             yield reply.answers

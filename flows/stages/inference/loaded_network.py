@@ -4,12 +4,12 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.accel.worker.inference_task import InferenceTask, Work
+from gatewright.accel.worker.inference_task import InferenceTask, Reply, Work
 from gatewright.flows.progress import Monitor
 from gatewright.flows.requests import LoadRequest
 from gatewright.flows.resources import Resources
@@ -108,7 +108,8 @@ class LoadedNetwork:
         # Entered for each call, the pool is whole again after a lost worker or an eviction.
         with self._network.pool(self._resources.cluster, feeding, self._monitor) as pool:
             if work is not None:
-                replies: Iterable[Answers] = [pool.call(InferenceTask.infer, work).answers]
+                reply = cast(Reply, pool.call(InferenceTask.infer, work))
+                replies: Iterable[Answers] = [reply.answers]
             else:
                 dispatcher = Dispatcher(pool, self._model.network, images, plan, self._monitor)
                 replies = dispatcher.answers(first_portion=self._few)

@@ -76,11 +76,15 @@ class InputRange:
         return outside
 
 
+def sampled_places(count: int) -> NDArray[np.intp]:
+    """Those of an image's places that `is_far_outside` looks at."""
+    return (_PLACES * count).astype(np.intp) if count > len(_PLACES) else np.arange(count)
+
+
 def _sampled(images: NDArray[Any], scaling: PixelScaling | None) -> Floats:
     """A row for each image. Reading all of it would hold up a GPU."""
     places = images.reshape(len(images), -1, 1 if scaling is None else images.shape[-1])
-    if places.shape[1] > len(_PLACES):
-        places = places.take((_PLACES * places.shape[1]).astype(np.intp), axis=1)
+    places = places.take(sampled_places(places.shape[1]), axis=1)
     values = places.reshape(len(images), -1).astype(np.float32)
     if scaling is not None:
         # Whole rows are several times as fast as `scaling.apply`, and their order does not count.

@@ -1,0 +1,1 @@
+"""Kernels that decode, resize and crop JPEG files, to the very pixels that Pillow gives."""
