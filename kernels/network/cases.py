@@ -54,6 +54,9 @@ def byte_cases() -> Iterator[Case]:
     for name, shape, recipe in BYTE_RECIPES:
         images = np.random.default_rng(0).standard_normal((IMAGES, *shape), np.float32)
         yield Case(f"8-bit {name}", quantize_in_numpy(_built(shape, recipe), images), images)
+    pixels = np.random.default_rng(0).integers(0, 256, (IMAGES, 45, 47, 3), np.uint8)
+    stem = _built((3, 45, 47), _convolution(32, STRIDED_3X3))
+    yield Case("8-bit pixels", quantize_in_numpy(stem, SCALING.apply(pixels)), pixels, SCALING)
     network, images = byte_case()
     yield Case("8-bit residual network", network, images)
     wrapping = replace(network, layers=tuple(map(_with_wrapping_bias, network.layers)))
@@ -98,13 +101,17 @@ def _moves(net: NetworkBuilder) -> str:
     return net.pool(net.transpose(joined, (2, 0, 1)), "max", PADDED_3X3)
 
 
-def _depthwise_chain(net: NetworkBuilder) -> str:
-    """A last layer gives floats, so only those before it reach a CPU's own 3 x 3 kernel."""
-    random, channels, last = np.random.default_rng(0), FEATURE_MAP[0], INPUT
-    for window in (STRIDED_3X3, PADDED_3X3, PADDED_3X3):
-        weights = random.normal(size=(channels, 1, *window.size))
-        last = net.convolve(last, weights, random.normal(size=channels), window, channels)
-    return last
+def _chain(groups: int) -> Recipe:
+    """A last layer gives floats, so only those before it reach a CPU's own ways to bytes."""
+
+    def add(net: NetworkBuilder) -> str:
+        random, channels, last = np.random.default_rng(0), FEATURE_MAP[0], INPUT
+        for window in (STRIDED_3X3, PADDED_3X3, PADDED_3X3):
+            weights = random.normal(size=(channels, channels // groups, *window.size))
+            last = net.convolve(last, weights, random.normal(size=channels), window, groups)
+        return last
+
+    return add
 
 
 def _after_relu(net: NetworkBuilder) -> str:
@@ -189,7 +196,8 @@ FLOAT_RECIPES: tuple[tuple[str, Shape, Recipe], ...] = (
 BYTE_RECIPES: tuple[tuple[str, Shape, Recipe], ...] = (
     *RECIPES,
     ("add, concat, gather, transpose", FEATURE_MAP, _moves),
-    ("depthwise chain", FEATURE_MAP, _depthwise_chain),
+    ("3x3 chain", FEATURE_MAP, _chain(groups=1)),
+    ("depthwise chain", FEATURE_MAP, _chain(groups=FEATURE_MAP[0])),
     ("convolution after ReLU", FEATURE_MAP, _after_relu),
     ("dilated convolution", (3, 45, 47), _convolution(40, Window((3, 3), dilations=(2, 2)))),
 )

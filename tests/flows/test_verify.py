@@ -12,7 +12,6 @@ from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.checks import Check, against
 from gatewright.flows.cli.verify import verify_command
 from gatewright.kernels.network.opencl import expansion
-from gatewright.kernels.network.opencl.integer.tiles import is_plain_avx
 from gatewright.kernels.network.opencl.tiles import lanes
 from gatewright.storage.errors import DeviceError, InputError
 from support.fpga import gatewright, intel_emulator_environment, require_compiler
@@ -47,10 +46,10 @@ def test_a_device_passes_and_no_network_or_walsh_kernel_is_left_out(runtime, mon
     root = files("gatewright.kernels")
     offered = kernels_in(root / "network" / "opencl") | kernels_in(root / "walsh")
     offered |= kernels_in(root / "network" / "opencl" / "integer")
-    if not is_plain_avx(runtime.target):
+    if not runtime.target.assembly_lanes:
         offered.remove("byte_winograd")
     if runtime.target.is_gpu:
-        offered -= {"byte_depthwise_3x3", "pad", "scale_lines"}
+        offered -= {"byte_depthwise_3x3", "byte_pointwise", "pad", "quantize_lines", "scale_lines"}
     if lanes(runtime.target) != expansion.LANES:
         offered.remove("expanded_depthwise")
     assert {"walsh_pass", "softmax", "byte_product"} <= offered <= used

@@ -7,6 +7,7 @@ Outputs are the last layer's bytes as floats, so they compare exactly.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -169,10 +170,13 @@ class RandomBytes:
         multipliers = self.random.integers(2**14, 2**15, filters)
         # One channel overflows its 16-bit term, and shows it.
         shifts[-1], multipliers[-1] = max(0, shifts[-1] - 5), 3000
+        narrowing = self._narrowing(20, 64 if has_residual else 128)
+        if narrowing.offset % 3:  # As the quantiser's are, which a CPU applies in 16 bits.
+            narrowing = replace(narrowing, offset=narrowing.offset >> 16 << 16)
         return graph.Requantization(
             shifts=shifts.astype(np.int32),
             multipliers=multipliers.astype(np.int32),
-            narrowing=self._narrowing(20, 64 if has_residual else 128),
+            narrowing=narrowing,
             residual_multiplier=self._between(400_000, 600_000) if has_residual else 0,
         )
 

@@ -145,9 +145,7 @@ class OpenCLNetwork(NetworkEngine):
         queue, seconds = self._runtime.queue, {}
         entrance = next(iter(self._entrances.values()))[0]
         with self._runtime.explaining("run the network"):
-            for layer, steps in itertools.groupby(
-                [*entrance, *self.steps], lambda step: step.layer
-            ):
+            for layer, steps in itertools.groupby(self._route(entrance), lambda step: step.layer):
                 started = time.perf_counter()
                 require_success([step.enqueue(queue, self._share) for step in steps])
                 seconds[layer] = time.perf_counter() - started
@@ -163,9 +161,9 @@ class OpenCLNetwork(NetworkEngine):
         dtype = np.float32 if scaling is None else np.uint8
         self._upload(0, batches[0], dtype)
         unchecked: list[cl.Event] = []
-        with self._turn([*entrances[0], *self.steps], len(batches[0]) > self._share):
+        with self._turn(self._route(entrances[0]), len(batches[0]) > self._share):
             for number, output in enumerate(outputs):
-                steps = [*entrances[number % INPUT_BUFFERS], *self.steps]
+                steps = self._route(entrances[number % INPUT_BUFFERS])
                 with self._runtime.explaining("run the network"):
                     launches = self._enqueue(steps, [len(part) for part in self._split(output)])
                     # Those of the batch before, so that the device does not wait meanwhile.
@@ -249,6 +247,10 @@ class OpenCLNetwork(NetworkEngine):
             target, name, shape = self._runtime.target, self.network.input, self.network.input_shape
             if scaling is None:
                 launch = moves.floats_in(target, Tensor(name), shape)
+            elif not self._keeps_activations and (
+                fused := moves.quantized_pixels_in(target, self.network, scaling)
+            ):
+                launch, name = fused, self.network.layers[0].output
             else:
                 launch = moves.pixels_in(target, Tensor(name), shape, scaling)
             self._entrances[scaling] = [
@@ -256,6 +258,10 @@ class OpenCLNetwork(NetworkEngine):
                 for buffers in self._inputs
             ]
         return self._entrances[scaling]
+
+    def _route(self, entrance: Sequence[Step]) -> list[Step]:
+        """All of a batch's steps. An entrance may do the first layer's work."""
+        return [*entrance, *(step for step in self.steps if step.layer != entrance[0].layer)]
 
     def _place(self, layer: str, launch: Launch, inputs: Sequence[cl.Buffer] = ()) -> list[_Placed]:
         """For each stream. They share the weights, and each may have an input to start with."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.network.graph import Floats, Shape
+from gatewright.kernels.network.graph import Floats, Network, Quantize, Shape
 from gatewright.kernels.network.opencl import layout
 from gatewright.kernels.network.opencl.launches import (
     Argument,
@@ -68,9 +68,9 @@ def floats_in(target: Target, result: Tensor, shape: Shape) -> Launch:
 def pixels_in(target: Target, result: Tensor, shape: Shape, scaling: PixelScaling) -> Launch:
     """From bytes to the network's input. The engine supplies the first argument."""
     count, places = len(scaling.order), layout.places(shape)
-    is_map = len(shape) == 3 and shape[0] == count and not scaling.channels_last
-    if is_map and count <= lanes(target) and not target.is_gpu:
-        return _lines_in(target, result, shape, scaling)
+    if _goes_by_lines(target, shape, scaling):
+        text = program(target, "pixels_cpu.cl", **_line_constants(target, scaling))
+        return _lines_in(target, text, "scale_lines", result, shape, scaling)
     channels = list(zip(scaling.order, scaling.scale, scaling.offset, strict=True))
     pixels = places.size // count
     return _launch(
@@ -85,15 +85,45 @@ def pixels_in(target: Target, result: Tensor, shape: Shape, scaling: PixelScalin
     )
 
 
-def _lines_in(target: Target, result: Tensor, shape: Shape, scaling: PixelScaling) -> Launch:
+def quantized_pixels_in(target: Target, network: Network, scaling: PixelScaling) -> Launch | None:
+    """`pixels_in` and the first layer at once, if that only quantises the input for the others."""
+    match network.layers:
+        case [Quantize() as first, *others] if _goes_by_lines(target, first.shape, scaling):
+            if network.input in {network.output, *(name for x in others for name in x.inputs)}:
+                return None
+            files = ("integer/bytes.cl", "integer/conversions.cl", "pixels_cpu.cl")
+            constants = _line_constants(target, scaling)
+            text = program(target, *files, "integer/pixels_cpu.cl", **constants)
+            result, rule = Tensor(first.output), map(by_value, (float(first.factor), first.zero))
+            return _lines_in(target, text, "quantize_lines", result, first.shape, scaling, *rule)
+    return None
+
+
+def _goes_by_lines(target: Target, shape: Shape, scaling: PixelScaling) -> bool:
+    count = len(scaling.order)
+    is_map = len(shape) == 3 and shape[0] == count and not scaling.channels_last
+    return is_map and count <= lanes(target) and not target.is_gpu
+
+
+def _line_constants(target: Target, scaling: PixelScaling) -> dict[str, int | str]:
     count, width = len(scaling.order), lanes(target)
     sources = [lane - lane % count + scaling.order[lane % count] for lane in range(width)]
-    text = program(
-        target, "pixels_cpu.cl", CHANNELS=count, SOURCES=", ".join(str(s % width) for s in sources)
-    )
-    factors = np.array([scaling.scale, scaling.offset], np.float32)[:, np.arange(width) % count]
-    rows = Rows(target, shape[1], shape[2] * count)
-    return rows.launch(text, "scale_lines", *factors, result, rows.argument)
+    return {"CHANNELS": count, "SOURCES": ", ".join(str(source % width) for source in sources)}
+
+
+def _lines_in(
+    target: Target,
+    text: str,
+    kernel: str,
+    result: Tensor,
+    shape: Shape,
+    scaling: PixelScaling,
+    *rest: Argument,
+) -> Launch:
+    channels = np.arange(lanes(target)) % shape[0]
+    factors = np.array([scaling.scale, scaling.offset], np.float32)[:, channels]
+    rows = Rows(target, shape[1], shape[2] * shape[0])
+    return rows.launch(text, kernel, *factors, result, rows.argument, *rest)
 
 
 def _launch(target: Target, kernel: str, places: int, *arguments: Argument) -> Launch:

@@ -1,11 +1,12 @@
-"""Without VNNI, an x86 CPU has two short ways to the 8-bit sums. Both are exact at the limits."""
+"""An x86 CPU has short ways to 8-bit sums and to their bytes. They are exact at the limits."""
 
 import dataclasses
 
 import numpy as np
 import pytest
 
-from gatewright.kernels.network.opencl.integer import convolutions, tiles, winograd
+from gatewright.kernels.network.graph import Narrowing, Requantization
+from gatewright.kernels.network.opencl.integer import convolutions, winograd
 from gatewright.kernels.network.reference import run_network
 from gatewright.kernels.target import Target
 from support.byte_kernels import assert_same_bytes
@@ -72,45 +73,61 @@ def test_small_inputs_among_large_ones_and_padding(shaped, padding):
     np.testing.assert_array_equal(computed, run_network(network, images))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("channels", "is_winograd"), [(64, True), (1824, True), (1856, False)])
-def test_the_largest_3x3_sums_survive_winograds_factor_of_four(shaped, channels, is_winograd):
-    shape = (channels, 4, 4)
-    network = summing(shape, extreme_filters(channels, 3, 3), window(3, pad=(1, 1, 1, 1)), 255)
+@pytest.mark.parametrize(("terms", "is_winograd"), [(1028, True), (1029, False)])
+def test_the_largest_3x3_sums_survive_winograds_factors(shaped, terms, is_winograd):
+    """The filters' sums reach the edge of 26 bits, or pass it."""
+    shape, weights = (128, 12, 12), extreme_filters(128, 3, 3)
+    weights.reshape(OUTPUTS, -1)[:2, terms:] = 0
+    network = summing(shape, weights, window(3, pad=(1, 1, 1, 1)), 255)
     assert winograd.uses_winograd(network.layers[-1], PLAIN_AVX) == is_winograd
     values = np.random.default_rng(2).choice([0, 255], (3, *shape))
     values[0], values[1] = 255, 255 * (np.indices(shape[1:]).sum(axis=0) % 2)
     computed = open_on(shaped, network).run(as_images(values))
-    assert (computed[0, 0] == np.float32(-128 * 255 * 9 * channels)).all()
-    assert (computed[0, 1] == np.float32(127 * 255 * 9 * channels)).all()
+    assert (computed[0, 0] == -128 * 255 * terms).all()
     np.testing.assert_array_equal(computed, run_network(network, as_images(values)))
 
 
+@pytest.mark.parametrize(
+    ("shift", "offset"),
+    [(16, 0), (16, 128 << 16), (23, 1 << 29), (31, -1 << 16), (15, 0), (20, (1 << 19) - 1)],
+)
+def test_requantising_in_16_bits_drops_nothing_that_counts(shaped, shift, offset):
+    """Terms overflow both ways. The last two rules need the products' low halves."""
+    net, random = RandomBytes((OUTPUTS, 12, 12)), np.random.default_rng(3)
+    multipliers = np.int32([0, 1, 2**15 - 1, *2 ** random.uniform(2, 15, OUTPUTS - 3)])
+    rule = Requantization(
+        shifts=np.int32([31, *random.integers(0, 6, OUTPUTS - 1)]),
+        multipliers=multipliers,
+        narrowing=Narrowing(offset, shift),
+    )
+    for size, groups in ((1, 1), (3, 1), (3, OUTPUTS)):
+        last = net.convolve(net.input, OUTPUTS, window(size, pad=(size // 2,) * 4), groups=groups)
+        net.layers[-1] = dataclasses.replace(net.layers[-1], rescaling=rule)
+    assert_same_bytes(shaped, net.finish(last))
+
+
 def squares():
-    """Odd and even sides, uneven margins, a partial panel and several chunks, in every mode."""
-    net = RandomBytes((96, 13, 10))
+    """Any sides, uneven margins, partial spans and several chunks, in every mode."""
+    net = RandomBytes((96, 15, 18))
     x = net.convolve(net.input, 128)
     net.convolve(x, 128, residual=x)
-    net.convolve(x, 80, window(3, pad=(0, 3, 4, 0)), mode="pipecnn")
-    return net.finish(net.convolve(x, 16, window(3), mode="floats"))
+    net.convolve(x, 112)
+    net.convolve(x, 80, window(3, pad=(0, 3, 3, 0)), mode="pipecnn")
+    return net.finish(net.convolve(x, 16, window(3, pad=(0, 0, 1, 0)), mode="floats"))
 
 
 @pytest.mark.slow
-def test_winograd_gives_the_references_bytes_with_every_tile(shaped, monkeypatch):
-    if not tiles.is_plain_avx(shaped.target):
-        skip_on_this_hardware("this device has no 8-bit Winograd kernel")
-    for tile in tiles.cpu_tiles(shaped.target):
-        monkeypatch.setattr(tiles, "cpu_tile", lambda *_, tile=tile: tile)
-        assert_same_bytes(shaped, squares(), count=3)
+def test_winograd_gives_the_references_bytes(shaped):
+    assert_same_bytes(shaped, squares(), count=3)
 
 
-def test_winograd_is_only_for_plain_avx_and_its_weights_are_budgeted():
+def test_winograd_is_only_for_x86_assembly_and_its_weights_are_budgeted():
     network = squares()
-    others = (Target(), Target(is_gpu=True), dataclasses.replace(PLAIN_AVX, has_vnni=True))
     for layer in network.layers[1:]:
         assert winograd.uses_winograd(layer, PLAIN_AVX)
-        assert not any(winograd.uses_winograd(layer, target) for target in others)
+        assert winograd.uses_winograd(layer, dataclasses.replace(PLAIN_AVX, has_vnni=True))
+        assert not any(winograd.uses_winograd(layer, Target(is_gpu)) for is_gpu in (False, True))
     layer = network.layers[1]
     (launch,) = convolutions.convolution_launches(layer, network.input_shape, PLAIN_AVX, 1)
     held = launch.arguments[1].nbytes
-    assert convolutions.convolution_weight_bytes(layer, PLAIN_AVX) == held == 128 * 96 * 16 * 2
+    assert convolutions.convolution_weight_bytes(layer, PLAIN_AVX) == held == 128 * 96 * 36 * 2

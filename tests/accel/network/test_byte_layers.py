@@ -10,6 +10,7 @@ from gatewright.accel.backends.opencl import runtime as opencl
 from gatewright.accel.backends.opencl import upload
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.accel.backends.opencl.runtime import Runtime
+from gatewright.kernels.network import graph
 from gatewright.kernels.network.opencl.integer import tiles
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.reference import run_network
@@ -23,6 +24,7 @@ from support.network_cases import open_on, shaped_as
 from support.oclgrind import oclgrind_log
 from support.prerequisites import skip_on_this_hardware
 
+SCALING = PixelScaling((0.5, 1.0, 1.5), (-64.0, -140.0, -190.0), (2, 1, 0))
 NETWORKS = byte_cases() | {"products": cases.products(), "other layers": cases.other_layers()}
 
 
@@ -80,6 +82,19 @@ def test_pixels_are_scaled_with_two_roundings_before_they_are_quantised(runtime)
     np.testing.assert_array_equal(open_on(runtime, network).run(pixels, scaling), expected)
 
 
+@pytest.mark.parametrize("width", [1, 5, 6, 37])
+def test_pixels_are_quantised_as_they_arrive_unless_their_floats_are_needed(runtime, width):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 2, width, 3), np.uint8)
+    net = RandomBytes((3, 2, width))
+    alone = net.finish(net.input)
+    again = net.add(graph.Quantize, ["images"], (3, 2, width), factor=30.0, zero=7)
+    for network in (alone, net.finish(net.combine(net.input, again))):
+        engine = open_on(runtime, network, batch_size=2)
+        expected = run_network(network, SCALING.apply(pixels))
+        np.testing.assert_array_equal(engine.run(pixels, SCALING), expected)
+        np.testing.assert_array_equal(engine.run(SCALING.apply(pixels)), expected)
+
+
 def test_a_batch_that_goes_to_a_gpu_in_pieces_arrives_whole(runtime, monkeypatch):
     monkeypatch.setattr(upload, "PIECE_BYTES", 1000)
     uploader, values = upload.Uploader(shaped_as(runtime, is_gpu=True)), np.arange(9001)
@@ -117,7 +132,7 @@ def test_assembly_is_only_for_pocl_on_a_processor_with_the_instructions(
 
 def test_a_device_that_miscompiles_the_product_fails_its_check(runtime):
     def kernel(text, name):
-        return Runtime.kernel(runtime, text.replace("+ narrowing.offset)", "+ 0u)"), name)
+        return Runtime.kernel(runtime, text.replace("narrowing.offset", "narrowing.low"), name)
 
     network, faulty = one_layer((3, 4, 4), "convolve", 4), copy.copy(runtime)
     faulty.kernel = kernel

@@ -6,7 +6,11 @@ INLINE bytes round_to_bytes(floats values, int zero)
     const float low = -zero, high = 255 - zero;
     values = values > low ? values : low;
     values = values < high ? values : high;
-    return convert_bytes(convert_ints(rint(values)) + zero);
+    // PoCL's rint takes 20 instructions. This sum has no bits for a fraction, so it rounds as well.
+    const float rounder = 0x1.8p23f;
+    const ints whole =
+        ON_GPU ? convert_ints(rint(values)) : as_ints(values + rounder) - as_int(rounder);
+    return convert_bytes(whole + zero);
 }
 
 VECTOR_KERNEL void quantize(int images, READS(input), WRITES_BYTES(output), Rows rows,

@@ -178,10 +178,10 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
     groups, outputs, _ = product.filters.shape
     tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
     loop = "accumulate_avx.cl" if tiles.is_plain_avx(target) else "accumulate_plain.cl"
-    program = tile_program(target, tile, loop, "product.cl", "product_cpu.cl")
+    files = (loop, "finish_cpu.cl", "product.cl", "product_cpu.cl", "pointwise_cpu.cl")
+    program = tile_program(target, tile, *files)
     panels = weights.cpu_panels(product.filters, tile.vectors * width)
-    padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
-    arguments = (product.source, panels, *_rest(product, tile.vectors * width, width), padding)
+    arguments = (product.source, panels, *_rest(product, tile.vectors * width, width))
     count, per_image = panels.shape[1], product.pixels_per_image
     pixel_bytes = product.inputs * math.prod(product.window.strides)
 
@@ -189,7 +189,10 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
         blocks = cpu_blocks(target, tile, images * per_image, pixel_bytes, groups * count)
         return count, blocks, groups
 
-    return Launch(program, "byte_product", arguments, (1, 1, 1), items)
+    if product.window == Window():
+        return Launch(program, "byte_pointwise", arguments, (1, 1, 1), items)
+    padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
+    return Launch(program, "byte_product", (*arguments, padding), (1, 1, 1), items)
 
 
 def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:

@@ -5,40 +5,51 @@
 // column are the low bytes of a lane, so one quad product adds them to a window that holds the
 // column. Weights are such quads too: [PACKED channels][column][4 vectors].
 
-// `lines` are the three that the output's is made from. The next ones are `ahead` bytes on. The
-// channels lie in the first `vectors` of the four.
-INLINE void slide(global const uchar *lines[3], long ahead, uint padding, int channel, int channels,
-                  Window window, global const ints *weights, global const Scales *scales,
-                  Narrowing narrowing, global uchar *output, const int vectors)
-{
-    const int count = min(PACKED, channels - channel);
-    Scales own[4];
-    UNROLLED(v, vectors) own[v] = scales[v];
-    // The sums of the windows that have had one column, and two.
-    ints begun[4] = {0}, nearly[4] = {0};
-    ROLLED(column, (window.output_width - 1) * window.stride_x + 3) {
-        const int x = column - window.pad_left;
-        const long place = (long)x * channels + channel;
-        uints rows[3] = {padding, padding, padding}, quads[4];
-        if ((uint)x < (uint)window.width)
-            UNROLLED(i, 3) rows[i] = load_packed(lines[i] + place, count);
-        UNROLLED(i, 2) fetch_ahead((global const float *)(lines[i + 1] + place + ahead));
-        interleave(quads, rows);
+// The three lines that a line of the output is made from, at some of their channels.
+typedef struct {
+    global const uchar *starts[3];
+    long step, ahead;  // bytes to the next pixel, and to the next output line's lines
+    int width, count;  // pixels, and channels
+    uint padding;
+} Lines;
 
-        const bool is_edge = window.stride_x == 1 || column % 2 == 0;
-        if (is_edge && column >= 2) {
-            ints results[4] = {0};
-            UNROLLED(v, vectors) {
-                const ints sums = add_products(nearly[v], quads[v], weights[8 + v]);
-                results[v] = requantize_unbounded(sums, 0, own[v], narrowing);
-            }
-            store_packed(pack(results, narrowing), output + channel, count);
-            output += channels;
+INLINE void load_column(uints quads[4], const Lines *lines, int x)
+{
+    FOR_QUARTERS(v) quads[v] = lines->padding;
+    if ((uint)x < (uint)lines->width) {
+        uints rows[3];
+        UNROLLED(i, 3) rows[i] = load_packed(lines->starts[i] + x * lines->step, lines->count);
+        fetch_ahead((global const float *)(lines->starts[2] + x * lines->step + lines->ahead));
+        interleave(quads, rows);
+    }
+}
+
+// The channels lie in the first `vectors` of the four.
+INLINE void slide(Lines lines, Window window, global const ints *weights,
+                  global const Scales *scales, Rescaling rule, global uchar *output,
+                  const int vectors)
+{
+    const PackedScales packed = pack_scales(scales, vectors);
+    uints columns[3][4];
+    int x = -window.pad_left;
+    load_column(columns[0], &lines, x++);
+    load_column(columns[1], &lines, x++);
+    ROLLED(pixel, window.output_width) {
+        load_column(columns[2], &lines, x++);
+        ints sums[4] = {0};
+        FOR_FIRST(v, vectors) sums[v] = scales[v].bias;
+        UNROLLED(j, 3) FOR_FIRST(v, vectors)
+            sums[v] = add_products(sums[v], columns[j][v], weights[4 * j + v]);
+        const uints results = rule.fits_shorts ? requantize_shorts(sums, &packed, rule, vectors)
+                                               : requantize_ints(sums, 0, &packed, rule, vectors);
+        store_packed(results, output, lines.count);
+        output += lines.step;
+        if (window.stride_x == 1) {
+            UNROLLED(j, 2) FOR_FIRST(v, vectors) columns[j][v] = columns[j + 1][v];
+        } else {
+            FOR_FIRST(v, vectors) columns[0][v] = columns[2][v];
+            load_column(columns[1], &lines, x++);
         }
-        if (window.stride_x == 1 || !is_edge)
-            UNROLLED(v, vectors) nearly[v] = add_products(begun[v], quads[v], weights[4 + v]);
-        if (is_edge)
-            UNROLLED(v, vectors) begun[v] = add_products(own[v].bias, quads[v], weights[v]);
     }
 }
 
@@ -55,21 +66,22 @@ VECTOR_KERNEL void byte_depthwise_3x3(int images, READS_BYTES(input),
     if (corner.image >= images)
         return;
     const long line_bytes = (long)window.width * channels;
-    global const uchar *lines[3];
+    Lines lines = {{0}, channels, window.stride_y * line_bytes, window.width, PACKED,
+                   padding[0] * 0x01010101u};
     UNROLLED(i, 3) {
         const int y = corner.y + i * window.dilation_y;
         const long line = corner.image * window.height + y;
-        lines[i] = is_inside(y, 0, window) ? input + line * line_bytes : padding;
+        lines.starts[i] = is_inside(y, 0, window) ? input + line * line_bytes : padding;
     }
     output += (long)first_pixel * channels;
-    const long ahead = window.stride_y * line_bytes;
-    const uint quad = padding[0] * 0x01010101u;
-    for (int channel = 0; channel < channels; channel += PACKED, weights += 12, scales += 4) {
-        if (channels - channel > PACKED / 2)
-            slide(lines, ahead, quad, channel, channels, window, weights, scales, rule.narrowing,
-                  output, 4);
-        else
-            slide(lines, ahead, quad, channel, channels, window, weights, scales, rule.narrowing,
-                  output, 2);
+    int left = channels;
+    for (; left >= PACKED; left -= PACKED, weights += 12, scales += 4, output += PACKED) {
+        slide(lines, window, weights, scales, rule, output, 4);
+        UNROLLED(i, 3) lines.starts[i] += PACKED;
+    }
+    for (; left > 0; left -= PACKED / 2, weights += 2, scales += 2, output += PACKED / 2) {
+        lines.count = min(left, PACKED / 2);
+        slide(lines, window, weights, scales, rule, output, 2);
+        UNROLLED(i, 3) lines.starts[i] += PACKED / 2;
     }
 }

@@ -5,6 +5,8 @@
 
 #define PACKED (4 * LANES)
 #define FOR_QUARTERS(v) UNROLLED(v, 4)
+// A loop whose length is known only after inlining would put its arrays in memory.
+#define FOR_FIRST(v, count) FOR_QUARTERS(v) if (v < (count))
 
 typedef uints unaligned_uints __attribute__((aligned(1)));
 typedef JOIN(uint, HALF_LANES) half_uints __attribute__((aligned(1)));
@@ -85,10 +87,24 @@ INLINE ints unpack(uints value, int quarter)
     return convert_ints(packed.quarters[quarter]);
 }
 
-// `requantize` without the wrapping, and without the last bounds, which `pack` applies.
-INLINE ints requantize_unbounded(ints sums, ints added, Scales scales, Narrowing narrowing)
+// The constants of the channels in a register. Only packed_avx.cl has `short_multipliers`.
+typedef struct {
+    ints shifts[4], multipliers[4];
+    uints short_multipliers[2];
+} PackedScales;
+
+INLINE uints pack(const ints values[4], Narrowing rule);
+
+// `requantize` without the wrapping. Bytes past the first `vectors` quarters may be anything.
+INLINE uints requantize_ints(const ints sums[4], uints residual, const PackedScales *scales,
+                             Rescaling rule, const int vectors)
 {
-    const ints terms = within(sums >> scales.shift, SHRT_MIN, SHRT_MAX);
-    const uints values = as_uints(terms * scales.multiplier) + (as_uints(added) + narrowing.offset);
-    return as_ints(values) >> narrowing.shift;
+    ints results[4] = {0};
+    FOR_FIRST(v, vectors) {
+        const ints terms = within(sums[v] >> scales->shifts[v], SHRT_MIN, SHRT_MAX);
+        const uints added = as_uints(unpack(residual, v) * rule.residual_multiplier);
+        const uints values = as_uints(terms * scales->multipliers[v]) + added;
+        results[v] = as_ints(values + rule.narrowing.offset) >> rule.narrowing.shift;
+    }
+    return pack(results, rule.narrowing);
 }

@@ -19,12 +19,54 @@
 
 INSTRUCTION(vpackssdw) INSTRUCTION(vpackuswb) INSTRUCTION(vpmaxub) INSTRUCTION(vpminub)
 INSTRUCTION(vpunpcklbw) INSTRUCTION(vpunpckhbw) INSTRUCTION(vpunpcklwd) INSTRUCTION(vpunpckhwd)
+INSTRUCTION(vpmulhw)
+
+// OpenCL's own vectors end at 16 lanes.
+typedef short shorts __attribute__((ext_vector_type(2 * LANES)));
+#define as_shorts(value) __builtin_astype(value, shorts)
+
+INLINE uints pack_shorts(uints first, uints second, Narrowing rule)
+{
+    const uints saturated = vpackuswb(first, second);
+    return vpminub(vpmaxub(saturated, rule.low * 0x01010101u), rule.high * 0x01010101u).GATHERED;
+}
+
+INLINE uints saturate(ints first, ints second)
+{
+    return vpackssdw(as_uints(first), as_uints(second));
+}
 
 INLINE uints pack(const ints values[4], Narrowing rule)
 {
-    const uints saturated = vpackuswb(vpackssdw(as_uints(values[0]), as_uints(values[1])),
-                                      vpackssdw(as_uints(values[2]), as_uints(values[3])));
-    return vpminub(vpmaxub(saturated, rule.low * 0x01010101u), rule.high * 0x01010101u).GATHERED;
+    return pack_shorts(saturate(values[0], values[1]), saturate(values[2], values[3]), rule);
+}
+
+// Quarter v has the channels of `scales[v % period]`.
+INLINE PackedScales pack_scales(global const Scales *scales, const int period)
+{
+    PackedScales own;
+    FOR_QUARTERS(v) {
+        own.shifts[v] = scales[v % period].shift;
+        own.multipliers[v] = scales[v % period].multiplier;
+    }
+    UNROLLED(i, 2)
+        own.short_multipliers[i] = saturate(own.multipliers[2 * i], own.multipliers[2 * i + 1]);
+    return own;
+}
+
+// `requantize_ints` in half the instructions, for a rule that `fits_shorts`.
+INLINE uints requantize_shorts(const ints sums[4], const PackedScales *scales, Rescaling rule,
+                               const int vectors)
+{
+    const short offset = rule.narrowing.offset >> 16, shift = rule.narrowing.shift - 16;
+    uints results[2] = {0};
+    UNROLLED(i, 2) if (2 * i < vectors) {
+        const uints terms = saturate(sums[2 * i] >> scales->shifts[2 * i],
+                                     sums[2 * i + 1] >> scales->shifts[2 * i + 1]);
+        const shorts products = as_shorts(vpmulhw(terms, scales->short_multipliers[i]));
+        results[i] = __builtin_astype((products + offset) >> shift, uints);
+    }
+    return pack_shorts(results[0], results[1], rule.narrowing);
 }
 
 INLINE void interleave(uints quads[4], const uints rows[3])

@@ -3,16 +3,16 @@
 //
 // Inputs are a multiple of 4, unless every row of every window is one run of bytes on the map.
 
-// The sums for a tile whose windows are `step` bytes apart, need no padding, and have rows of
+// The sums for a whole tile whose windows are `step` bytes apart, need no padding, and have rows of
 // adjoining cells.
 INLINE void multiply_rows(ints sums[TILE_PIXELS][TILE_VECTORS], global const uchar *input,
-                          int step, int tile_pixels, global const ints *weights, Product product,
+                          int step, global const ints *weights, Product product,
                           global const uchar *upcoming, Window window)
 {
     const int quads = (window.size_x * product.inputs + 3) / 4;
     ROLLED(i, window.size_y) {
         global const uchar *patches[TILE_PIXELS];
-        FOR_TILE_PIXELS(p) patches[p] = input + min(p, tile_pixels - 1) * step;
+        FOR_TILE_PIXELS(p) patches[p] = input + p * (long)step;
         accumulate(sums, patches, weights, quads, upcoming);
         input += (long)window.dilation_y * window.width * product.input_step;
         weights += quads * TILE_VECTORS;
@@ -54,53 +54,6 @@ INLINE void multiply_windows(ints sums[TILE_PIXELS][TILE_VECTORS], global const 
     }
 }
 
-// For a whole tile of two vectors, whose pixels fill a register in pairs.
-INLINE void finish_pairs(ints sums[TILE_PIXELS][TILE_VECTORS], global const Scales *scales,
-                         Narrowing narrowing, global uchar *output, long step)
-{
-    UNROLLED(pair, TILE_PIXELS / 2) {
-        ints results[4];
-        FOR_QUARTERS(v)
-            results[v] = requantize_unbounded(sums[2 * pair + v / 2][v % 2], 0, scales[v % 2],
-                                              narrowing);
-        const uints both = pack(results, narrowing);
-        *(global half_uints *)(output + 2 * pair * step) = both.lo;
-        *(global half_uints *)(output + (2 * pair + 1) * step) = both.hi;
-    }
-}
-
-INLINE void finish(ints sums[TILE_PIXELS][TILE_VECTORS], int tile_pixels, int channels,
-                   global const Scales *scales, Rescaling rule, global const uchar *residual,
-                   global uchar *output, long place, long step)
-{
-    const bool is_plain = !(rule.gives_floats | rule.wraps | rule.has_residual);
-    if (TILE_VECTORS == 2 && is_plain && tile_pixels == TILE_PIXELS && channels == PANEL) {
-        finish_pairs(sums, scales, rule.narrowing, output + place, step);
-        return;
-    }
-    // Only a copy is indexed at run time, or the sums themselves would live in memory.
-    ints copy[TILE_PIXELS][TILE_VECTORS];
-    FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) copy[p][v] = sums[p][v];
-    if (rule.gives_floats || rule.wraps) {
-        ROLLED(p, tile_pixels) ROLLED(v, (channels + LANES - 1) / LANES)
-            finish_vector(copy[p][v], scales[v], rule, residual, output,
-                          place + p * step + v * LANES, channels - v * LANES);
-        return;
-    }
-    Scales own[TILE_VECTORS];
-    FOR_TILE_VECTORS(v) own[v] = scales[v];
-    ROLLED(p, tile_pixels) {
-        ints added[TILE_VECTORS] = {0}, results[4] = {0};
-        if (rule.has_residual) {
-            const uints packed = load_packed(residual + place + p * step, channels);
-            FOR_TILE_VECTORS(v) added[v] = unpack(packed, v) * rule.residual_multiplier;
-        }
-        FOR_TILE_VECTORS(v)
-            results[v] = requantize_unbounded(copy[p][v], added[v], own[v], rule.narrowing);
-        store_packed(pack(results, rule.narrowing), output + place + p * step, channels);
-    }
-}
-
 VECTOR_KERNEL void byte_product(int images, READS_BYTES(input), global const ints *restrict weights,
                                 global const Scales *restrict scales, READS_BYTES(residual),
                                 WRITES_BYTES(output), Window window, Product product,
@@ -120,6 +73,7 @@ VECTOR_KERNEL void byte_product(int images, READS_BYTES(input), global const int
     weights += (group * product.panels + panel) * quads * TILE_VECTORS;
     scales += (group * product.panels + panel) * TILE_VECTORS;
     global const uchar *next_panel = (global const uchar *)(weights + quads * TILE_VECTORS);
+    const PackedScales packed = pack_scales(scales, TILE_VECTORS);
     Corner corner = corner_of(first_tile * TILE_PIXELS, window);
     const bool rows_are_runs =
         window.size_x == 1 || (window.dilation_x == 1 && product.inputs == product.input_step);
@@ -129,35 +83,24 @@ VECTOR_KERNEL void byte_product(int images, READS_BYTES(input), global const int
         const int tile_pixels = min(TILE_PIXELS, pixels - tile * TILE_PIXELS);
         const long place = first_pixel * product.output_step + first_channel;
 
-        // What the tile will add and overwrite arrives while it multiplies.
-        FOR_TILE_PIXELS(p) {
-            fetch_line(output + place + p * product.output_step);
-            if (rule.has_residual)
-                fetch_line(residual + place + p * product.output_step);
-        }
-        // The block's last tiles fetch the next panel, a share each, and the others fetch pixels.
-        const int share = end_tile - 1 - tile;
+        fetch_next_tile(rule, residual, output, place, product.output_step);
+        // The block's last tiles fetch the next panel, a share each.
         global const uchar *upcoming =
-            next_panel + min(share, PANEL_LINES - 1) * quads * LINE_BYTES;
-        if (product.is_pointwise && share >= PANEL_LINES)
-            upcoming = input + (first_pixel + TILE_PIXELS) * product.input_step;
+            next_panel + min(end_tile - 1 - tile, PANEL_LINES - 1) * quads * LINE_BYTES;
 
         ints sums[TILE_PIXELS][TILE_VECTORS];
         FOR_TILE_PIXELS(p) FOR_TILE_VECTORS(v) sums[p][v] = scales[v].bias;
-        if (product.is_pointwise ||
-            (rows_are_runs && are_all_inside(corner, TILE_PIXELS, window))) {
-            const long pixel =
-                product.is_pointwise ? first_pixel : pixel_under(corner, 0, 0, window);
+        if (rows_are_runs && are_all_inside(corner, TILE_PIXELS, window)) {
+            const long pixel = pixel_under(corner, 0, 0, window);
             multiply_rows(sums, input + pixel * product.input_step,
-                          window.stride_x * product.input_step, tile_pixels, weights, product,
-                          upcoming, window);
+                          window.stride_x * product.input_step, weights, product, upcoming, window);
             corner.x += (TILE_PIXELS - 1) * window.stride_x;
             corner = next_corner(corner, window);
         } else {
             multiply_windows(sums, input, tile_pixels, weights, product, upcoming, &corner, window,
                              padding);
         }
-        finish(sums, tile_pixels, channels, scales, rule, residual, output, place,
+        finish(sums, tile_pixels, channels, scales, &packed, rule, residual, output, place,
                product.output_step);
     }
 }

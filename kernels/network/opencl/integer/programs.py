@@ -9,6 +9,7 @@ from gatewright.kernels.network.opencl.tiles import CpuTile
 from gatewright.kernels.target import Target
 
 SIMPLE_FILES = ("conversions.cl", "elementwise.cl", "pooling.cl", "depthwise.cl", "unfold.cl")
+SHORT_BITS = 16
 
 
 def integer_program(target: Target, *files: str, **constants: int | str) -> str:
@@ -47,9 +48,12 @@ def narrowing_argument(rule: Narrowing) -> bytes:
 def rescaling_argument(layer: ByteConvolution) -> bytes:
     rule = layer.rescaling
     if not isinstance(rule, Requantization):
-        return narrowing_argument(Narrowing(0, 0)) + by_value(False, 0, False, True)
-    flags = by_value(len(layer.inputs) > 1, rule.residual_multiplier, wraps(layer), False)
-    return narrowing_argument(rule.narrowing) + flags
+        return narrowing_argument(Narrowing(0, 0)) + by_value(False, 0, False, True, False)
+    narrowing, has_residual = rule.narrowing, len(layer.inputs) > 1
+    drops_low_half = narrowing.shift >= SHORT_BITS and narrowing.offset % 2**SHORT_BITS == 0
+    fits_shorts = drops_low_half and not has_residual and not wraps(layer)
+    flags = by_value(has_residual, rule.residual_multiplier, wraps(layer), False, fits_shorts)
+    return narrowing_argument(narrowing) + flags
 
 
 def wraps(layer: ByteConvolution) -> bool:

@@ -9,6 +9,8 @@ INLINE uints multiply_pairs(uints a, uints b)
     return sums;
 }
 
+INLINE uints add_pairs(uints sums, uints a, uints b) { return sums + multiply_pairs(a, b); }
+
 INLINE uints signed_high_bytes(uints pairs)
 {
     uints high;

@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     Narrowing narrowing;
     int has_residual, residual_multiplier, wraps, gives_floats;
+    int fits_shorts;  // whether only the high half of each product can change the result
 } Rescaling;
 
 INLINE bytes requantize(ints sums, bytes residual, Scales scales, Rescaling rule)

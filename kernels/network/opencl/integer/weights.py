@@ -38,19 +38,29 @@ def cpu_panels(filters: Weights, width: int) -> NDArray[np.int32]:
     return quads.reshape(len(filters), -1, width, quads.shape[2]).swapaxes(2, 3)
 
 
-def winograd_panels(filters: Weights, width: int, chunk: int) -> NDArray[np.int32]:
-    """From (outputs, inputs, 3, 3) to (panels, chunks, 16, chunk / 2, width) pairs of shorts.
+def winograd_panels(filters: Weights, span: int, width: int, chunk: int) -> NDArray[np.int32]:
+    """From (outputs, inputs, 3, 3) to winograd_avx.cl's pairs of shorts.
 
-    Each axis is spread to twice the usual values, which are then whole numbers.
+    They are (spans, chunks, 36, panels, chunk / 2, width). Each axis is spread to 24 times the
+    usual values, which are then whole numbers, but its last point to only 6 times.
     """
-    points = np.moveaxis(filters, (2, 3), (0, 1)).astype(np.int16, order="C")
-    for _ in range(2):
-        first, middle, last = points
-        ends = first + last
-        points = np.stack([2 * first, ends + middle, ends - middle, 2 * last], axis=1)
-    pairs = padded(points, width, 1).view(np.int32)
-    by_chunks = pairs.reshape(16, -1, width, filters.shape[1] // chunk, chunk // 2)
-    return by_chunks.transpose(1, 3, 0, 4, 2)
+    by_spans = padded(filters, span, 1, 1, 1).reshape(-1, span // width, width, *filters.shape[1:])
+    by_pairs = by_spans.reshape(*by_spans.shape[:3], -1, chunk // 2, 2, 3, 3)
+    cells = by_pairs.transpose(0, 3, 6, 7, 1, 4, 2, 5).astype(np.int16, order="C")
+    points = np.empty((*cells.shape[:2], 6, 6, *cells.shape[4:]), np.int16)
+    # A chunk at a time, which stays in the cache.
+    for at in np.ndindex(cells.shape[:2]):
+        points[at] = _spread(_spread(cells[at]))
+    return points.view(np.int32)
+
+
+def _spread(cells: NDArray[np.int16]) -> NDArray[np.int16]:
+    """The first axis, of 3 cells, becomes the second, of 6 points."""
+    first, middle, last = cells
+    near, far = -4 * (first + last), first + 4 * last
+    ends = 6 * first, 6 * last
+    inner = near - 4 * middle, near + 4 * middle, far + 2 * middle, far - 2 * middle
+    return np.stack([ends[0], *inner, ends[1]], axis=1)
 
 
 def gpu_panels(filters: Weights, width: int) -> Weights:
