@@ -14,6 +14,8 @@ from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.wording import setting
 
+NEEDS_QUOTES = re.compile(r'(?!").*[",]')
+
 
 def _row_pattern(delimiter: str, inside: str) -> str:
     mark = rf"\x{ord(delimiter):02x}"
@@ -21,11 +23,15 @@ def _row_pattern(delimiter: str, inside: str) -> str:
     return rf"{cell}(?:{mark}{cell})*\n"
 
 
+def are_whole_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether these could be the rows of such a file."""
+    may_be = delimiter == "\t" or width == 1
+    return may_be and all(line.count(delimiter) == width - 1 for line in lines)
+
+
 def are_never_quoted(lines: list[str], delimiter: str, width: int) -> bool:
-    """Whether each line is a row as it stands, and some quote cannot be the edge of a cell."""
-    if not (delimiter == "\t" or width == 1) or not any('"' in line for line in lines):
-        return False
-    if any(line.count(delimiter) != width - 1 for line in lines):
+    """Whether they are, and some quote cannot be the edge of a cell."""
+    if not (any('"' in line for line in lines) and are_whole_rows(lines, delimiter, width)):
         return False
     row = _row_pattern(delimiter, '(?:[^"]|"")*')
     text = pa.scalar("\n".join([*lines, ""]), pa.large_string())
@@ -52,11 +58,19 @@ def row_starts(
 
 
 def refuse_joined_rows(
-    file: Location, numbers: Sequence[int], lines: list[str], starts: list[int], width: int
+    file: Location,
+    numbers: Sequence[int],
+    lines: list[str],
+    starts: list[int],
+    delimiter: str,
+    width: int,
 ) -> None:
-    """Of tab-separated lines: two stray quotes may make one cell of all the rows between them."""
+    """Two stray quotes may make one cell of all the rows between them."""
+    # Any line could be a row of one column, so some cell must show that no CSV writer wrote it.
+    if width == 1 and not any(NEEDS_QUOTES.match(lines[start]) for start in starts):
+        return
     for start, stop in zip(starts, [*starts[1:], len(lines)], strict=True):
-        if stop - start > 1 and all(line.count("\t") == width - 1 for line in lines[start:stop]):
+        if stop - start > 1 and are_whole_rows(lines[start:stop], delimiter, width):
             raise InputError(
                 f"{file}, lines {numbers[start]} to {numbers[stop - 1]} could be one row with a "
                 f'quoted cell, or several rows with a quote (") in their text. Pass '

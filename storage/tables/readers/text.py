@@ -1,5 +1,6 @@
 """Delimited text and InAccel's .dat rows, parsed by pyarrow a chunk at a time."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -17,6 +18,7 @@ from gatewright.storage.tables.options import DecimalMark, ShardOptions
 from gatewright.storage.tables.readers.files import text_chunks
 from gatewright.storage.tables.readers.quoting import (
     are_never_quoted,
+    are_whole_rows,
     refuse_joined_rows,
     row_starts,
 )
@@ -26,6 +28,7 @@ from gatewright.storage.wording import setting
 
 # A line of only these holds no value.
 BLANK = ' \t,;|"\x1a'
+EMPTY_QUOTES = re.compile('" *"')
 DAT_SEPARATORS = str.maketrans(",()[]=", "      ")
 LAYOUT_ROWS = 100
 SAMPLE_CHARACTERS = 2**19
@@ -107,8 +110,8 @@ def _line_chunks(
 
 
 def _is_filled(line: str) -> bool:
-    # A lone quote opens or closes a cell of several lines.
-    return bool(line.lstrip(BLANK)) or line.count('"') % 2 == 1
+    # Any other quote opens or closes a cell of several lines.
+    return bool(line.lstrip(BLANK)) or '"' in EMPTY_QUOTES.sub("", line)
 
 
 def _padded_columns(content: bytes, layout: Layout) -> Collection[int]:
@@ -215,6 +218,8 @@ class _TextReader:
 
     def _parse(self, given: Lines, content: bytes, types: dict[int, pa.DataType]) -> Block:
         numbers, lines, empty, may_be_quoted = given
+        shape = self.layout.delimiter, self.layout.width
+        is_in_doubt = may_be_quoted and self.options.quotes is None
         ragged: list[pyarrow.csv.InvalidRow] = []
 
         def note_ragged(row: pyarrow.csv.InvalidRow) -> str:
@@ -246,12 +251,14 @@ class _TextReader:
         except pa.ArrowInvalid:
             if not ragged:
                 raise
+            if is_in_doubt and are_whole_rows(lines, *shape):
+                return self._parse(given._replace(may_be_quoted=False), content, types)
             start = self._row_starts(given, ragged[0].number)[-1]
             raise self._ragged(numbers[start], ragged[0].actual_columns) from None
         if parsed.num_rows != len(lines) or lines[-1].count('"') % 2:
-            starts, width = self._row_starts(given, parsed.num_rows), self.layout.width
-            if self.layout.delimiter == "\t" and width > 1 and self.options.quotes is None:
-                refuse_joined_rows(self.file, numbers, lines, starts, width)
+            starts = self._row_starts(given, parsed.num_rows)
+            if is_in_doubt:
+                refuse_joined_rows(self.file, numbers, lines, starts, *shape)
             numbers = [numbers[start] for start in starts]
         cells = dict(zip(types, parsed.columns, strict=True))
         return Block(cells, numbers, empty=np.isin(numbers, empty) if empty else None)
@@ -266,6 +273,11 @@ class _TextReader:
             remedy = (
                 "That is one cell more than the header names. Correct the line, or add the "
                 "missing name to the header: rownames, if the first cell names the row."
+            )
+        if layout.delimiter == " ":
+            remedy += (
+                f" If each line is one text, pass {setting('delimiter', 'tab')}, and "
+                f"{setting('header', False)} if the first is too."
             )
         return InputError(
             f"{self.file}, line {line}: {cells} cell(s) where {layout.width} are expected. {remedy}"

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import numbers
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -175,7 +176,7 @@ class RowReader:
     def _vector(self, cell: Any, position: int, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The non-zeros of a list, a row of a sparse matrix, or the fields of a Spark vector."""
         width = self._columns.vectors[position]
-        with suppress(TypeError, ValueError, KeyError):
+        with suppress(TypeError, ValueError, KeyError, OverflowError):
             vector = _of_spark(cell) if isinstance(cell, Mapping) and not is_sparse(cell) else cell
             if is_sparse(vector):
                 if (sparse := canonical(vector.reshape((1, -1)), NAME)).shape == (1, width):
@@ -183,10 +184,14 @@ class RowReader:
             elif (vector := np.asarray(vector, dtype=np.float64)).shape == (width,):
                 indices = np.flatnonzero(vector)
                 return indices, vector[indices]
-        raise InputError(
-            f"{NAME}, row {row + 1}, {self._table.title(position)}: {quoted(cell)} is not a list "
-            f"of {width:,} numbers. Give as many as in training."
-        )
+        fault = f"a list of {width:,} numbers. Give as many as in training."
+        if isinstance(cell, Mapping) or is_sparse(cell):
+            fault = (
+                f"a sparse vector of size {width:,}. Give it that size, and one value for each "
+                f"index, from 0 to {width - 1}."
+            )
+        place = f"{NAME}, row {row + 1}, {self._table.title(position)}"
+        raise InputError(f"{place}: {quoted(cell)} is not {fault}")
 
     def _lone(self, cell: float | str, position: int, markers: set[str]) -> float | str:
         """Several cells of a column are parsed together, since they must agree with each other."""
@@ -284,7 +289,7 @@ def _of_spark(fields: Mapping[str, Any]) -> Any:
         return fields["values"]
     from scipy.sparse import coo_array
 
-    indices = np.asarray(fields["indices"], dtype=np.int64)
+    indices = np.array([*map(operator.index, fields["indices"])], dtype=np.int64)
     values = np.asarray(fields["values"], dtype=np.float64)
     return coo_array((values, (np.zeros_like(indices), indices)), (1, fields["size"]))
 

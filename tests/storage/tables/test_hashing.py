@@ -160,6 +160,23 @@ def test_each_line_below_a_lone_name_is_one_text(bench, top, lines):
     assert any("Skipped 1 line" in note for note in dataset.manifest.notes) == bool(top)
 
 
+def test_two_quotes_do_not_join_bare_texts_unasked(bench):
+    schema = bench.shard("y,t\n0,late box\n1,wrong\n", label="y", text="t").schema
+    content = 't\n"Late\nagain"\nhe said, too\n'
+    with pytest.raises(InputError, match="lines 2 to 3 could be one row"):
+        bench.read(content, schema)
+    assert [len(bench.read(content, schema, quotes=q)[0].rows) for q in (True, False)] == [2, 3]
+
+
+def test_texts_without_a_name_get_advice_that_works(bench):
+    schema = bench.shard("y,t\n0,late box\n1,wrong\n", label="y", text="t").schema
+    content = "late box\nfine\nlate again\n"
+    with pytest.raises(InputError, match=r"one text, pass --delimiter tab, and --no-header"):
+        bench.read(content, schema)
+    (batch,) = bench.read(content, schema, delimiter="tab", header=False)
+    assert batch.rows.sparse.sum(axis=1).tolist() == [2, 1, 2]
+
+
 def test_a_lone_name_does_not_hide_further_columns(bench):
     schema = bench.shard("y,t\n0,late box\n1,wrong\n", label="y", text="t").schema
     expected = {(0, bucket("late")): 1, (1, bucket("box")): 1}

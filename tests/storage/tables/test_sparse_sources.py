@@ -195,6 +195,10 @@ def test_spark_vectors_stand_among_other_columns_in_any_order(bench):
     cells[0] = matrix()[[0]]
     rows = [{"v": cell, "age": 5 + row} for row, cell in enumerate(cells)]
     assert entries([RowReader(schema).read(rows).rows]) == expected
+    for index in (-1, WIDTH, 1.5, 2**70):
+        cell = {"type": 0, "size": WIDTH, "indices": [index], "values": [1.0]}
+        with pytest.raises(InputError, match=r"row 2, column 'v': .* index, from 0 to 4999"):
+            RowReader(schema).read([rows[1], {"v": cell, "age": 5}])
     with pytest.raises(InputError, match="lacks 4,999 of the model's 5,000 columns"):
         bench.read("age,y\n1,0\n", schema)
 

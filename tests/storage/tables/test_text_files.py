@@ -152,6 +152,18 @@ def test_cells_that_pandas_quotes_stay_whole(bench, delimiter, note):
     assert stored_rows(dataset)[:, 0].tolist() == list(range(6))
 
 
+def test_quotes_of_neighbouring_cells_are_not_mistaken(bench):
+    options = {"label": "y", "ignore": ("a", "b")}
+    for content in (
+        'y\ta\tb\tx\n0\t"c\td"\t1\n1\te\tf\t2\n',
+        'y,a,b,x\n0,"c\n","\nd",1\n1,e,f,2\n',
+    ):
+        assert stored_rows(bench.shard(content, delimiter=content[1], **options)).tolist() == [
+            [1],
+            [2],
+        ]
+
+
 def test_two_quotes_do_not_join_rows_unasked(bench):
     content = 'y\tnote\tx\n0\t"a\t1\n1\tb\t2\n0\tc"\t3\n1\td\t4\n'
     with pytest.raises(InputError, match=r"lines 2 to 4 could be one row.*--quotes.*--no-quotes"):
