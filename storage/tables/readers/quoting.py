@@ -6,6 +6,7 @@ at the start of such a cell is a character like any other, and need never be clo
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +16,13 @@ from gatewright.storage.locations import Location
 from gatewright.storage.wording import setting
 
 NEEDS_QUOTES = re.compile(r'(?!").*[",]')
+EDGE = r"\n\t;,|"
+ROW_OF_ANY_DELIMITER = re.compile(rf'(?:(?<![^{EDGE}])"(?:[^"]++|"")*+"(?![^{EDGE}])|[^\n"]++|")++')
+
+
+def first_rows(lines: list[str], count: int) -> list[str]:
+    """Before the delimiter is known. A row has the line breaks of its quoted cells."""
+    return [row[0] for row in islice(ROW_OF_ANY_DELIMITER.finditer("\n".join(lines)), count)]
 
 
 def _row_pattern(delimiter: str, inside: str) -> str:
@@ -66,11 +74,13 @@ def refuse_joined_rows(
     width: int,
 ) -> None:
     """Two stray quotes may make one cell of all the rows between them."""
+    if not are_whole_rows(lines, delimiter, width):
+        return
     # Any line could be a row of one column, so some cell must show that no CSV writer wrote it.
     if width == 1 and not any(NEEDS_QUOTES.match(lines[start]) for start in starts):
         return
     for start, stop in zip(starts, [*starts[1:], len(lines)], strict=True):
-        if stop - start > 1 and are_whole_rows(lines[start:stop], delimiter, width):
+        if stop - start > 1:
             raise InputError(
                 f"{file}, lines {numbers[start]} to {numbers[stop - 1]} could be one row with a "
                 f'quoted cell, or several rows with a quote (") in their text. Pass '

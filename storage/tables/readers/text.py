@@ -19,6 +19,7 @@ from gatewright.storage.tables.readers.files import text_chunks
 from gatewright.storage.tables.readers.quoting import (
     are_never_quoted,
     are_whole_rows,
+    first_rows,
     refuse_joined_rows,
     row_starts,
 )
@@ -55,7 +56,10 @@ def open_text(
         head += filter(_is_filled, lines)
         if len(head) >= LAYOUT_ROWS:
             break
-    layout = find_layout(str(file), head[:LAYOUT_ROWS], options, known_names)
+    rows = head[:LAYOUT_ROWS] if options.quotes is False else first_rows(head, LAYOUT_ROWS)
+    layout = find_layout(str(file), rows, options, known_names)
+    breaks = sum(row.count("\n") for row in rows[: layout.leading_lines])
+    layout = replace(layout, leading_lines=layout.leading_lines + breaks)
     reader = _TextReader(file, options, layout, is_dat)
     sample = reader.sample()
 

@@ -144,6 +144,15 @@ def test_a_stray_quote_between_tabs_is_text(bench, rows):
     assert stored_rows(dataset).tolist() == [[7]] * count
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_most_lines_may_be_inside_quoted_cells(bench, delimiter):
+    letter = 'Dear all,\n\n\tit is "late", again\nand again and again\nso we say\nBo'
+    frame = pd.DataFrame({"y": [0, 1] * 3, "note": letter, "size\nin cm": range(6)})
+    dataset = bench.shard(frame.to_csv(sep=delimiter, index=False), **NOTED)
+    assert stored_rows(dataset)[:, 0].tolist() == list(range(6))
+    assert dataset.schema.feature_names == ["size\nin cm"]
+
+
 @pytest.mark.parametrize("delimiter", ",\t")
 @pytest.mark.parametrize("note", ["a\tb", '"a"\nb\tc', "book " * 30_000 + "\nend"], ids=len)
 def test_cells_that_pandas_quotes_stay_whole(bench, delimiter, note):
@@ -158,7 +167,7 @@ def test_quotes_of_neighbouring_cells_are_not_mistaken(bench):
         'y\ta\tb\tx\n0\t"c\td"\t1\n1\te\tf\t2\n',
         'y,a,b,x\n0,"c\n","\nd",1\n1,e,f,2\n',
     ):
-        assert stored_rows(bench.shard(content, delimiter=content[1], **options)).tolist() == [
+        assert stored_rows(bench.shard(content, **options)).tolist() == [
             [1],
             [2],
         ]
