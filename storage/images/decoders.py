@@ -194,7 +194,7 @@ class Decoders:
         with self._starting:
             self._closed.set()
         for decoder in list(self._all):
-            decoder.stop()
+            decoder.process.kill()
         self._threads.shutdown()
         while self._all:
             self._all.pop().release()

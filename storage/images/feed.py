@@ -36,7 +36,8 @@ class Feed:
 
     def feeding(self, model: Model, images: ImageSet) -> Feeding:
         framing = None if self.is_framed else self.framing
-        return Feeding(framing, self.scaling(model.channels_last), images.witnesses(), images.count)
+        scaling = self.scaling(model.channels_last)
+        return Feeding(framing, scaling, images.witnesses(), images.count, images.file_bytes())
 
     def record(self) -> dict[str, Any] | None:
         """JSON values."""

@@ -75,6 +75,10 @@ class ImageSet(ABC):
         """Files that a worker must be able to see."""
         return []
 
+    def file_bytes(self) -> int:
+        """Of a typical image, or 0 unless that is quick to find."""
+        return 0
+
     def locations(self) -> Iterable[Location]:
         """Every file that it reads."""
         return []
@@ -194,6 +198,12 @@ class FileSet(EncodedSet):
 
     def witnesses(self) -> list[Location]:
         return witnesses(self.files)
+
+    def file_bytes(self) -> int:
+        path = self.files.location(self.count // 2).local_path
+        with suppress(OSError, ValueError):
+            return path.stat().st_size if path else 0
+        return 0
 
     def locations(self) -> Iterable[Location]:
         return map(self.files.location, range(self.count))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import RunError
 from gatewright.storage.images.baseline_jpeg import suits_device
-from gatewright.storage.images.decoders import Decoders
+from gatewright.storage.images.decoders import IMAGES_PER_DECODER, Decoders
 from gatewright.storage.images.device_pictures import DevicePictures, JpegDecoder
 from gatewright.storage.images.framing import Framing
 from gatewright.storage.images.pixel_shards import create_pixels, read_chunks, read_plain_chunk
@@ -31,6 +31,7 @@ from gatewright.storage.locations import Location
 
 PORTIONS_AHEAD = 4
 SMALLEST_CHUNK = 8
+BYTES_PER_DECODER = 16 << 20
 # A pipe passes this many pictures in less time than importing zarr takes.
 MOST_PIPED = 256
 # Fewer images do not repay building and checking a device's JPEG decoder.
@@ -60,6 +61,8 @@ class Feeding:
     witnesses: Sequence[Location] = ()
     """A few of the files, which the driver can see."""
     images: int = 1
+    file_bytes: int = 0
+    """Of a typical image file, if that is known."""
 
     @property
     def suits_jpeg_decoder(self) -> bool:
@@ -81,7 +84,12 @@ class Loader:
 
     def start_decoders(self, feeding: Feeding) -> None:
         if feeding.framing is not None:
-            self._decoders.expect(feeding.images)
+            self._decoders_for(feeding)
+
+    def _decoders_for(self, feeding: Feeding) -> Decoders:
+        """Large photos repay a process sooner."""
+        each = BYTES_PER_DECODER // max(1, feeding.file_bytes)
+        return self._decoders.expect(feeding.images, each=min(max(each, 1), IMAGES_PER_DECODER))
 
     def in_background(self, work: Callable[[], Result]) -> "Future[Result]":
         return self._threads.submit(work)
@@ -123,7 +131,7 @@ class Loader:
 
     def _decode(self, images: Undecoded | Pixels, feeding: Feeding) -> Loaded:
         """Every decoder writes a chunk of one temporary shard, or in a small job sends it."""
-        decoders, framing = self._decoders.expect(feeding.images), feeding.framing
+        decoders, framing = self._decoders_for(feeding), feeding.framing
         assert framing is not None
         rows = min(len(images), max(SMALLEST_CHUNK, -(-len(images) // decoders.count)))
         starts = range(0, len(images), rows)
@@ -152,7 +160,7 @@ class Loader:
     def _decode_on_device(self, images: Undecoded, feeding: Feeding, device: JpegDecoder) -> Loaded:
         """The decoders pack JPEG files and decode the others. What they do not get to, and what
         the device refuses, goes to them again."""
-        decoders, framing = self._decoders.expect(feeding.images), feeding.framing
+        decoders, framing = self._decoders_for(feeding), feeding.framing
         assert framing is not None
         pictures = device.pictures((len(images), *framing.shape))
         rows = max(SMALLEST_CHUNK, -(-len(images) // decoders.count))

@@ -1,5 +1,6 @@
 """One image file or array in, one framed rectangle of bytes out."""
 
+import importlib
 import io
 import struct
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ Bytes = NDArray[np.uint8]
 Decoded = tuple[Bytes, Traits]
 
 # Pillow knows more, but some of those start other programs, and none holds photos.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+FORMATS = ("Jpeg", "Png", "WebP", "Bmp", "Tiff", "Gif", "Ppm", "Avif")
 # Where Pillow stops.
 MAX_PIXELS = 178_956_970
 # A thin strip would grow past this when its shorter side is enlarged.
@@ -152,8 +153,10 @@ def _may_resize_height_first() -> bool:
 
 @cache
 def _installed_formats() -> list[str]:
-    Image.init()
-    return [name for name in FORMATS if name in Image.OPEN]
+    """Loading all of Pillow's readers would take several times as long."""
+    for name in FORMATS:
+        importlib.import_module(f"PIL.{name}ImagePlugin")
+    return [name for name in map(str.upper, FORMATS) if name in Image.OPEN]
 
 
 def _orientation(picture: Image.Image) -> int:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from gatewright.accel.backend import Ability
+from gatewright.accel.backends.opencl import jpeg_decoder
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLJpegDecoder, OpenCLPictures
 from gatewright.accel.verify import SUITES
@@ -123,6 +124,7 @@ def test_a_mixed_portion_loads_alike_in_little_memory(runtime, tmp_path, monkeyp
         (tmp_path / "folder" / f"{number:02}.jpg").write_bytes(file)
     shutil.make_archive(tmp_path / "files", "zip", tmp_path / "folder")
     monkeypatch.setattr(loader, "PACKED_BYTES", 60_000)
+    monkeypatch.setattr(jpeg_decoder, "PIECE_WORDS", 3000)
     portion, feeding = open_images(tmp_path / source).reader(0)(40), Feeding(FRAMING, images=128)
     with closing(Loader(cores=2)) as own:
         expected = own.load(portion, feeding)

@@ -22,6 +22,7 @@ GROUPS_PER_UNIT = 16
 MOST_IMAGES = 4096
 # Files take one of so many shares of the memory, and their samples the others.
 SHARES = 8
+PIECE_WORDS = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class OpenCLJpegDecoder(JpegDecoder):
         self._memory = runtime.allocate(4 * SHARES * share)
         self._places, self._faults = (runtime.allocate(4 * n * MOST_IMAGES) for n in (3, 2))
         # While a driver copies ordinary memory, it makes the copies of other threads wait.
-        self._pinned = self._runtime.pinned_zeros(share, np.uint32)
+        self._pinned = self._runtime.pinned_zeros(PIECE_WORDS, np.uint32)
         self._pinned_places = self._runtime.pinned_zeros(3 * MOST_IMAGES, np.uint32)
         self._pinned_faults = self._runtime.pinned_zeros(2 * MOST_IMAGES, np.uint32)
         # Freeing a buffer makes a GPU's driver wait for every queue.
@@ -110,9 +111,11 @@ class OpenCLJpegDecoder(JpegDecoder):
         at = 0
         for part in parts:
             words = part.words[max(0, start - at) : max(0, stop - at)]
-            self._pinned[max(0, at - start) :][: len(words)] = words
+            for first in range(0, len(words), PIECE_WORDS):
+                piece = self._pinned[: len(words) - first]
+                piece[:] = words[first : first + PIECE_WORDS]
+                self._runtime.write(self._memory, piece, 4 * int(max(0, at - start) + first))
             at += len(part.words)
-        self._runtime.start_write(self._memory, self._pinned[: stop - start])
 
     def _decode(self, table: NDArray[np.int64], pictures: OpenCLPictures) -> NDArray[np.bool_]:
         """Which of the uploaded files have a fault. `table` has a row for each one's `Place`."""

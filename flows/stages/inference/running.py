@@ -1,5 +1,6 @@
 """A prepared job on the workers: its answers one after another, in memory, or in a file."""
 
+import importlib
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
@@ -32,6 +33,9 @@ def into_file(job: Job, run: StoredRun, resources: Resources, monitor: Monitor) 
 
     def infer() -> None:
         with closing(answers_of(tally, resources, monitor, run)) as parts:
+            next(parts)
+            # `write` needs it, and until then this thread only waits for the devices.
+            importlib.import_module("gatewright.storage.prediction_table")
             for _ in parts:
                 pass
 

@@ -201,7 +201,8 @@ def efficient_batch_size(
     On a CPU, a larger batch would only push its own activations out of the caches.
     """
     units = target.compute_units
-    by_memory = max(BATCH_BYTES_PER_UNIT * max(1, units), weight_bytes // 3) // max(1, image_bytes)
+    unit_bytes = BATCH_BYTES_PER_UNIT * (2 if target.is_gpu else 1)
+    by_memory = max(unit_bytes * max(1, units), weight_bytes // 3) // max(1, image_bytes)
     least = max(units // 2, SMALLEST_EFFICIENT_BATCH[value_bytes])
     images = min(max(by_memory, least), LARGEST_EFFICIENT_BATCH)
     return 1 << (images.bit_length() - 1)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,18 @@ def load(loader, images, start, count, feeding=None):
 def decoder_processes():
     children = psutil.Process().children()
     return [c for c in children if not is_gone(c) and "decoder_process" in " ".join(c.cmdline())]
+
+
+def test_large_files_get_more_decoders(tmp_path):
+    for number in range(3):
+        with (tmp_path / f"{number}.jpg").open("wb") as file:
+            file.truncate(9 << 20)
+    images = open_images(tmp_path)
+    with closing(Loader(cores=2)) as loader:
+        loader.start_decoders(Feeding(FRAMING, images=images.count))
+        assert loader._decoders.count == 1
+        loader.start_decoders(Feeding(FRAMING, images=images.count, file_bytes=images.file_bytes()))
+        assert loader._decoders.count == 2
 
 
 def test_decoders_keep_each_image_in_its_row_and_leave_nothing(tmp_path, scratch):
