@@ -154,6 +154,12 @@ def _expansion(net: NetworkBuilder) -> str:
     return net.convolve(_convolution(144, Window())(net), weights, bias, PADDED_3X3, 144)
 
 
+def _inverted_residual(net: NetworkBuilder) -> str:
+    weights = np.random.default_rng(0).normal(size=(FEATURE_MAP[0], 144, 1, 1))
+    projection = net.convolve(_expansion(net), weights, [0] * len(weights), Window())
+    return net.pool(net.combine("add", projection, INPUT), "max", STRIDED_3X3)
+
+
 def _resampling(net: NetworkBuilder) -> str:
     random = np.random.default_rng(0)
     return net.resample(INPUT, 2, random.integers(0, 24, (50, 4)), random.normal(size=(50, 4)))
@@ -198,6 +204,7 @@ BYTE_RECIPES: tuple[tuple[str, Shape, Recipe], ...] = (
     ("add, concat, gather, transpose", FEATURE_MAP, _moves),
     ("3x3 chain", FEATURE_MAP, _chain(groups=1)),
     ("depthwise chain", FEATURE_MAP, _chain(groups=FEATURE_MAP[0])),
+    ("inverted residual block", FEATURE_MAP, _inverted_residual),
     ("convolution after ReLU", FEATURE_MAP, _after_relu),
     ("dilated convolution", (3, 45, 47), _convolution(40, Window((3, 3), dilations=(2, 2)))),
 )

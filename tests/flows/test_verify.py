@@ -47,7 +47,7 @@ def test_a_device_passes_and_no_network_or_walsh_kernel_is_left_out(runtime, mon
     offered = kernels_in(root / "network" / "opencl") | kernels_in(root / "walsh")
     offered |= kernels_in(root / "network" / "opencl" / "integer")
     if not runtime.target.assembly_lanes:
-        offered.remove("byte_winograd")
+        offered -= {"byte_block", "byte_winograd"}
     if runtime.target.is_gpu:
         offered -= {"byte_depthwise_3x3", "byte_pointwise", "pad", "quantize_lines", "scale_lines"}
     if lanes(runtime.target) != expansion.LANES:

@@ -9,6 +9,7 @@ from gatewright.kernels.network.graph import (
 )
 from gatewright.kernels.network.opencl import tiles as float_tiles
 from gatewright.kernels.network.opencl.integer import tiles as byte_tiles
+from gatewright.kernels.network.opencl.integer.blocks import ByteBlock
 from gatewright.kernels.network.opencl.integer.winograd import uses_winograd
 from gatewright.kernels.network.opencl.warp_tiles import uses_tensor_cores, warp_tiles
 from gatewright.kernels.target import Target
@@ -20,7 +21,9 @@ def tile_choices(layer: Layer, target: Target) -> list[str]:
         return []
     if isinstance(layer, Convolution) and uses_tensor_cores(layer, target):
         return [str(tile) for tile in warp_tiles(target)]
-    if isinstance(layer, ByteConvolution) and uses_winograd(layer, target):
+    if isinstance(layer, ByteConvolution) and (
+        isinstance(layer, ByteBlock) or uses_winograd(layer, target)
+    ):
         return []
     rules = float_tiles if isinstance(layer, Convolution) else byte_tiles
     return [str(tile) for tile in (rules.gpu_tiles if target.is_gpu else rules.cpu_tiles)(target)]

@@ -1,7 +1,7 @@
 """An inverted residual block without storing its widest map, which a CPU's caches cannot hold.
 
 The depthwise layer computes the 1 x 1 convolution before it, a few lines at a time. This kind of
-layer exists only inside an OpenCL engine.
+layer exists only inside an OpenCL engine. integer/blocks.py has its 8-bit counterpart.
 """
 
 from collections import defaultdict
@@ -19,6 +19,7 @@ from gatewright.kernels.network.graph import (
     Window,
     is_depthwise,
 )
+from gatewright.kernels.network.opencl.integer.blocks import fuse_blocks
 from gatewright.kernels.network.opencl.launches import (
     Argument,
     Launch,
@@ -51,6 +52,7 @@ class ExpandedDepthwise(Convolution):
 
 
 def fuse_expansions(network: Network, target: Target) -> Network:
+    network = fuse_blocks(network, target)
     if lanes(target) != LANES:
         return network
     readers: dict[str, list[Layer]] = defaultdict(list)

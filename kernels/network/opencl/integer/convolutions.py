@@ -18,9 +18,10 @@ from gatewright.kernels.network.opencl.integer import tiles, weights, winograd
 from gatewright.kernels.network.opencl.integer.programs import (
     integer_program,
     lines_program,
+    product_program,
+    quads_program,
     rescaling_argument,
     simple_program,
-    tile_program,
     wraps,
 )
 from gatewright.kernels.network.opencl.integer.weights import Weights, padded
@@ -70,7 +71,7 @@ def convolution_launches(
     layer: ByteConvolution, input_shape: Shape, target: Target, batch_size: int
 ) -> Iterator[Launch]:
     if is_depthwise(layer):
-        launch = _depthwise_3x3 if _is_usual_on_cpu(layer, target) else _depthwise
+        launch = _depthwise_3x3 if is_usual_depthwise(layer, target) else _depthwise
         yield launch(layer, input_shape, target)
         return
     if winograd.uses_winograd(layer, target):
@@ -177,9 +178,6 @@ def _unfold(product: _Product, input_shape: Shape, target: Target) -> Launch:
 def _on_cpu(product: _Product, target: Target) -> Launch:
     groups, outputs, _ = product.filters.shape
     tile, width = tiles.cpu_tile(target, outputs), tiles.cpu_lanes(target)
-    loop = "accumulate_avx.cl" if tiles.is_plain_avx(target) else "accumulate_plain.cl"
-    files = (loop, "finish_cpu.cl", "product.cl", "product_cpu.cl", "pointwise_cpu.cl")
-    program = tile_program(target, tile, *files)
     panels = weights.cpu_panels(product.filters, tile.vectors * width)
     arguments = (product.source, panels, *_rest(product, tile.vectors * width, width))
     count, per_image = panels.shape[1], product.pixels_per_image
@@ -190,7 +188,9 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
         return count, blocks, groups
 
     if product.window == Window():
+        program = product_program(target, tile, "pointwise_cpu.cl")
         return Launch(program, "byte_pointwise", arguments, (1, 1, 1), items)
+    program = product_program(target, tile, "product_cpu.cl")
     padding = np.full(product.window.size[1] * product.inputs, product.layer.padding, np.uint8)
     return Launch(program, "byte_product", (*arguments, padding), (1, 1, 1), items)
 
@@ -269,27 +269,32 @@ def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> La
     )
 
 
-def _is_usual_on_cpu(layer: ByteConvolution, target: Target) -> bool:
-    """Whether depthwise_3x3_cpu.cl takes this depthwise layer."""
+def is_usual_depthwise(layer: ByteConvolution, target: Target) -> bool:
+    """Whether depthwise_3x3_cpu.cl takes this layer."""
     window = layer.window
     slides = window.size == (3, 3) and window.strides[1] <= 2 and window.dilations[1] == 1
     is_plain = isinstance(layer.rescaling, Requantization) and len(layer.inputs) == 1
-    return not target.is_gpu and slides and is_plain and not wraps(layer)
+    return not target.is_gpu and is_depthwise(layer) and slides and is_plain and not wraps(layer)
 
 
 def _depthwise_3x3(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:
+    ends = (Tensor(layer.inputs[0]), Tensor(layer.output))
+    arguments = (*ends, *depthwise_3x3_arguments(layer, input_shape, target))
+    program, lines = quads_program(target, "depthwise_3x3_cpu.cl"), layer.shape[1]
+    return Launch(program, "byte_depthwise_3x3", arguments, (1,), lambda images: (images * lines,))
+
+
+def depthwise_3x3_arguments(
+    layer: ByteConvolution, input_shape: Shape, target: Target
+) -> tuple[Argument, ...]:
+    """Those that follow the tensors."""
     width = tiles.cpu_lanes(target)
-    program = lines_program(target)
     columns = padded(layer.weights[:, 0].swapaxes(1, 2), 4).reshape(1, layer.groups, -1)
-    arguments = (
-        Tensor(layer.inputs[0]),
+    return (
         weights.cpu_panels(columns, 4 * width),
         weights.scales(layer, layer.bias, 1, 4 * width, width),
-        Tensor(layer.output),
         window_argument(layer.window, input_shape, layer.shape),
         rescaling_argument(layer),
         by_value(layer.groups),
         np.full(layer.groups * input_shape[2], layer.padding, np.uint8),
     )
-    lines = layer.shape[1]
-    return Launch(program, "byte_depthwise_3x3", arguments, (1,), lambda images: (images * lines,))

@@ -53,27 +53,18 @@ INLINE void slide(Lines lines, Window window, global const ints *weights,
     }
 }
 
-// `padding` is as long as a line of the input.
-VECTOR_KERNEL void byte_depthwise_3x3(int images, READS_BYTES(input),
-                                      global const ints *restrict weights,
-                                      global const Scales *restrict scales, WRITES_BYTES(output),
-                                      Window window, Rescaling rule, int channels,
-                                      global const uchar *restrict padding)
+// The output line whose first window starts at line `top` of `map`. `padding` is as long as a line.
+INLINE void depthwise_line(global const uchar *map, int top, Window window, int channels,
+                           global const ints *weights, global const Scales *scales, Rescaling rule,
+                           global const uchar *padding, global uchar *output)
 {
-    SEEK_BYTES(input); SEEK_BYTES(output);
-    const int first_pixel = (int)get_global_id(0) * window.output_width;
-    const Corner corner = corner_of(first_pixel, window);
-    if (corner.image >= images)
-        return;
     const long line_bytes = (long)window.width * channels;
     Lines lines = {{0}, channels, window.stride_y * line_bytes, window.width, PACKED,
                    padding[0] * 0x01010101u};
     UNROLLED(i, 3) {
-        const int y = corner.y + i * window.dilation_y;
-        const long line = corner.image * window.height + y;
-        lines.starts[i] = is_inside(y, 0, window) ? input + line * line_bytes : padding;
+        const int y = top + i * window.dilation_y;
+        lines.starts[i] = is_inside(y, 0, window) ? map + y * line_bytes : padding;
     }
-    output += (long)first_pixel * channels;
     int left = channels;
     for (; left >= PACKED; left -= PACKED, weights += 12, scales += 4, output += PACKED) {
         slide(lines, window, weights, scales, rule, output, 4);
@@ -84,4 +75,19 @@ VECTOR_KERNEL void byte_depthwise_3x3(int images, READS_BYTES(input),
         slide(lines, window, weights, scales, rule, output, 2);
         UNROLLED(i, 3) lines.starts[i] += PACKED / 2;
     }
+}
+
+VECTOR_KERNEL void byte_depthwise_3x3(int images, READS_BYTES(input), WRITES_BYTES(output),
+                                      global const ints *restrict weights,
+                                      global const Scales *restrict scales, Window window,
+                                      Rescaling rule, int channels,
+                                      global const uchar *restrict padding)
+{
+    SEEK_BYTES(input); SEEK_BYTES(output);
+    const int first_pixel = (int)get_global_id(0) * window.output_width;
+    const Corner corner = corner_of(first_pixel, window);
+    if (corner.image < images)
+        depthwise_line(input + (long)corner.image * window.height * window.width * channels,
+                       corner.y, window, channels, weights, scales, rule, padding,
+                       output + (long)first_pixel * channels);
 }

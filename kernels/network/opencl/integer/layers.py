@@ -9,7 +9,7 @@ import numpy as np
 from gatewright.kernels.network import graph
 from gatewright.kernels.network.graph import Layer, Network, Shape
 from gatewright.kernels.network.opencl import layout
-from gatewright.kernels.network.opencl.integer import convolutions
+from gatewright.kernels.network.opencl.integer import blocks, convolutions
 from gatewright.kernels.network.opencl.integer.programs import (
     lines_program,
     narrowing_argument,
@@ -44,6 +44,8 @@ def layer_launches(
         return rows.launch(simple_program(target), kernel, *ends, rows.argument, *arguments)
 
     match layer:
+        case blocks.ByteBlock():
+            yield blocks.block_launch(layer, input_shape, target, batch_size)
         case graph.ByteConvolution():
             yield from convolutions.convolution_launches(layer, input_shape, target, batch_size)
         case graph.Quantize():
@@ -87,6 +89,8 @@ def scratch_bytes(layer: OnBytes, input_shape: Shape, target: Target) -> int:
 def weight_bytes(layer: graph.ByteLayer, target: Target) -> int:
     """About what the device holds for the layer, whatever the batch size."""
     match layer:
+        case blocks.ByteBlock():
+            return layer.weight_bytes
         case graph.ByteConvolution():
             return convolutions.convolution_weight_bytes(layer, target)
         case graph.ByteLookup():

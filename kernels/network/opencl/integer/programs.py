@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gatewright.kernels.network.graph import ByteConvolution, Narrowing, Requantization
-from gatewright.kernels.network.opencl.integer.tiles import cpu_lanes, unit_bytes
+from gatewright.kernels.network.opencl.integer.tiles import cpu_lanes, is_plain_avx, unit_bytes
 from gatewright.kernels.network.opencl.launches import by_value, program
 from gatewright.kernels.network.opencl.tiles import CpuTile
 from gatewright.kernels.target import Target
@@ -31,14 +31,20 @@ def quads_program(target: Target, *files: str, **constants: int) -> str:
 
 
 def lines_program(target: Target) -> str:
-    """The CPU's kernels in which a work-item computes a line of the output."""
-    return quads_program(target, "depthwise_3x3_cpu.cl", "max_cpu.cl", "pad_cpu.cl")
+    """The CPU's small kernels, in which a work-item computes a line of the output."""
+    return quads_program(target, "max_cpu.cl", "pad_cpu.cl")
 
 
 def tile_program(target: Target, tile: CpuTile, *files: str, **constants: int) -> str:
     """A CPU program that also has a tile of sums in registers."""
     size = {"TILE_PIXELS": tile.pixels, "TILE_VECTORS": tile.vectors}
     return quads_program(target, "tile_cpu.cl", *files, **size, **constants)
+
+
+def product_program(target: Target, tile: CpuTile, *files: str, **constants: int) -> str:
+    """A CPU program that also fills such a tile from bytes, and finishes it."""
+    loop = "accumulate_avx.cl" if is_plain_avx(target) else "accumulate_plain.cl"
+    return tile_program(target, tile, loop, "finish_cpu.cl", "product.cl", *files, **constants)
 
 
 def narrowing_argument(rule: Narrowing) -> bytes:
