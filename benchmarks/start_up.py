@@ -2,14 +2,17 @@
 
 `train` on a 1,000-row CSV runs against pandas and scikit-learn, and `infer` on one photo against
 Pillow and ONNX Runtime. The goal is 1.5 s for each of ours, with warm caches. The commands take
-turns. `--cold` adds a first run with empty caches of kernels and networks.
+turns. With `--cold`, each starts with empty caches of kernels and networks, and its first run is
+shown too. `--offline` takes only a ResNet-50 with random weights, and adds a folder of photos.
 
     python benchmarks/start_up.py [--photo FILE] [--runs 5] [--cold]
+    python benchmarks/start_up.py --device gpu --offline --cold --runs 2
 """
 
 import argparse
 import os
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,14 +23,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 import sklearn.datasets
+from architectures import ARCHITECTURES
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from gatewright.storage.models.loading import load_model
 from gatewright.storage.models.onnx_export import to_onnx
 
 MODELS = {"ResNet-18": "timm/resnet18.a1_in1k", "ResNet-50": "microsoft/resnet-50"}
-ROWS, COLUMNS = 1000, 20
-GATEWRIGHT = str(Path(sys.executable).with_name("gatewright"))
+ROWS, COLUMNS, PHOTOS = 1000, 20, 147
+CACHES = ("XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
+GATEWRIGHT = [sys.executable, "-P", "-m", "gatewright.flows.cli"]
 SCIKIT_LEARN = """
 import joblib, pandas
 from sklearn.linear_model import LogisticRegression
@@ -67,26 +72,39 @@ def timed(command: list[str], folder: Path, env: dict[str, str]) -> tuple[float,
     return time.perf_counter() - began, processor() - used
 
 
-def commands_in(folder: Path, photo: str) -> dict[str, list[str]]:
+def commands_in(folder: Path, photo: str, device: str, offline: bool) -> dict[str, list[str]]:
     X, y = sklearn.datasets.make_classification(ROWS, COLUMNS, n_redundant=0, random_state=0)
     header = ",".join([*(f"x{n}" for n in range(COLUMNS)), "y"])
     np.savetxt(folder / "table.csv", np.c_[X, y], "%.6g", ",", header=header, comments="")
 
     def ours(*arguments: str, out: str) -> list[str]:
-        return [GATEWRIGHT, *arguments, "--out", out, "--overwrite"]
+        return [*GATEWRIGHT, *arguments, "--device", device, "--out", out, "--overwrite"]
+
+    def peer(file: str) -> list[str]:
+        return [sys.executable, "-c", ONNX_RUNTIME, file, photo]
 
     commands = {
-        "gatewright train --help": [GATEWRIGHT, "train", "--help"],
         "gatewright train": ours("train", "table.csv", "--label", "y", out="run"),
         "pandas + scikit-learn": [sys.executable, "-c", SCIKIT_LEARN],
-        "gatewright predict": ours("predict", "run", "table.csv", out="rows.csv"),
     }
+    if offline:
+        onnx.save(ARCHITECTURES["resnet50"](), file := str(folder / "random.onnx"))
+        (folder / "photos").mkdir()
+        for number in range(PHOTOS):
+            shutil.copy(photo, folder / f"photos/{number}{Path(photo).suffix}")
+        infer = "infer", file, "--preprocess", "imagenet"
+        return commands | {
+            "gatewright infer, ResNet-50": ours(*infer, photo, out="photo.csv"),
+            "Pillow + ONNX Runtime, on the CPU": peer(file),
+            f"gatewright infer, {PHOTOS} photos": ours(*infer, "photos", out="photos.csv"),
+        }
+    commands["gatewright train --help"] = [*GATEWRIGHT, "train", "--help"]
+    commands["gatewright predict"] = ours("predict", "run", "table.csv", out="rows.csv")
     for name, source in MODELS.items():
         onnx.save(to_onnx(load_model(source)), file := str(folder / f"{name}.onnx"))
         commands[f"gatewright infer, {name}"] = ours("infer", source, photo, out="photo.csv")
         commands[f"  from its ONNX file, {name}"] = ours("infer", file, photo, out="photo.csv")
-        peer = [sys.executable, "-c", ONNX_RUNTIME, file, photo]
-        commands[f"Pillow + ONNX Runtime, {name}"] = peer
+        commands[f"Pillow + ONNX Runtime, {name}"] = peer(file)
     return commands
 
 
@@ -96,27 +114,28 @@ def main() -> None:
     parser.add_argument("--photo", type=Path, default=sample)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--offline", action="store_true")
     given = parser.parse_args()
 
     # As after `pip install`, modules are compiled already.
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.TemporaryDirectory() as name:
-        commands = commands_in(folder := Path(name), str(given.photo.absolute()))
-        # The first round fills the caches.
-        rounds = [
-            [timed(command, folder, env) for command in commands.values()]
-            for _ in range(1 + given.runs)
-        ]
-        print(f"{'Median seconds':<36}{'wall':>7}{'CPU':>7}{'cold':>7}")
-        for number, (label, command) in enumerate(commands.items()):
-            wall, cpu = map(statistics.median, zip(*(r[number] for r in rounds[1:]), strict=True))
-            line = f"{label:<36}{wall:7.2f}{cpu:7.2f}"
-            if given.cold and command[0] == GATEWRIGHT:
-                caches = ("XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH")
-                empty = dict.fromkeys(caches, str(folder / f"cache-{number}"))
-                cold, _ = timed(command, folder, env | empty | {"HF_HUB_CACHE": HF_HUB_CACHE})
-                line += f"{cold:7.2f}"
-            print(line)
+        folder = Path(name)
+        commands = commands_in(folder, str(given.photo.absolute()), given.device, given.offline)
+
+        def one_round() -> list[tuple[float, float]]:
+            times = []
+            for number, command in enumerate(commands.values()):
+                own = dict.fromkeys(CACHES if given.cold else (), str(folder / f"cache-{number}"))
+                times.append(timed(command, folder, env | own | {"HF_HUB_CACHE": HF_HUB_CACHE}))
+            return times
+
+        first, *rounds = (one_round() for _ in range(1 + given.runs))
+        print(f"{'Median seconds':<36}{'wall':>7}{'CPU':>7}" + f"{'cold':>7}" * given.cold)
+        for label, (cold, _), *warm in zip(commands, first, *rounds, strict=True):
+            wall, cpu = map(statistics.median, zip(*warm, strict=True))
+            print(f"{label:<36}{wall:7.2f}{cpu:7.2f}" + f"{cold:7.2f}" * given.cold)
 
 
 if __name__ == "__main__":
