@@ -34,6 +34,7 @@ Result = TypeVar("Result")
 _lock = threading.Lock()
 # OpenCL hangs in the fork of a process that had loaded it, and a hung call keeps its device.
 _is_spoiled = False
+_early_trials: dict[str, Future[None]] = {}
 
 
 def is_possible() -> bool:
@@ -46,6 +47,22 @@ def is_suitable(request: DeviceRequest) -> bool:
         return False
     kinds = {device.kind for device in matching_devices(request.device)}
     return all(KINDS[kind].runs_in_driver for kind in kinds) and card_count(request.device) == 1
+
+
+def start_early(choice: str) -> Callable[[], bool]:
+    """Open the device of a command's one job, while the command imports that job's modules.
+
+    Returns a function that says whether the job has yet to ask for it.
+    """
+
+    def start() -> None:
+        if is_suitable(request := DeviceRequest(choice)):
+            _require_survival(own_service(request), request)
+
+    # Imports in two threads at once can find a package half made.
+    _ = [kind.backend for kind in KINDS.values() if kind.runs_in_driver]
+    _early_trials[choice] = in_thread(start)
+    return lambda: choice in _early_trials
 
 
 def abandon_devices() -> None:
@@ -74,7 +91,8 @@ class GuardedWorker(Worker):
 
     def __init__(self, request: DeviceRequest) -> None:
         super().__init__(own_service(request))
-        self._trial = in_thread(self._require_survival, request)
+        early = _early_trials.pop(request.device, None)
+        self._trial = early or in_thread(_require_survival, self._service, request)
 
     def await_connection(self) -> None:
         self._trial.result()
@@ -90,21 +108,22 @@ class GuardedWorker(Worker):
         abandon_devices()
         super().give_up(reason)
 
-    def _require_survival(self, request: DeviceRequest) -> None:
-        if self._service.bound is not None:
-            return
-        devices = [str(each) for each in matching_devices(request.device) if each.has_kernels]
-        if devices and PASSED_TRIALS.read(key := [VERSION, *devices]) is None:
-            verdict = try_device(request.device)
-            if verdict.is_fatal:
-                raise DeviceError(
-                    f"The device '{request.device}' was tried before it got work, and "
-                    f"{verdict.problem}. `gatewright devices` tries each one. Update its driver, "
-                    f"or choose another {setting('device')}."
-                )
-            if verdict.problem is None:
-                PASSED_TRIALS.write(key, b"")
-        in_thread(self._service.prepare, request, Seat())  # A failure shows again when a job opens.
+
+def _require_survival(service: Service, request: DeviceRequest) -> None:
+    if service.bound is not None:
+        return
+    devices = [str(each) for each in matching_devices(request.device) if each.has_kernels]
+    if devices and PASSED_TRIALS.read(key := [VERSION, *devices]) is None:
+        verdict = try_device(request.device)
+        if verdict.is_fatal:
+            raise DeviceError(
+                f"The device '{request.device}' was tried before it got work, and "
+                f"{verdict.problem}. `gatewright devices` tries each one. Update its driver, "
+                f"or choose another {setting('device')}."
+            )
+        if verdict.problem is None:
+            PASSED_TRIALS.write(key, b"")
+    in_thread(service.prepare, request, Seat())  # A failure shows again when a job opens.
 
 
 def _finish(call: "Future[Result]", deadline: float) -> Result:

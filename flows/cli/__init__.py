@@ -3,7 +3,7 @@
 import importlib
 import signal
 import sys
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
@@ -69,7 +69,12 @@ def _as_typed(setting: Setting) -> str | None:
 
 
 def main() -> NoReturn:
-    run_command(OwnProcess())
+    process = OwnProcess()
+    try:
+        run_command(process)
+    except SystemExit as ending:
+        process.end(cast(int, ending.code))
+        raise
 
 
 @wording(_as_typed)

@@ -19,6 +19,8 @@ SUDDEN_END = (
     "Error: The command was killed, or its device crashed. If memory ran out, lower "
     f"{setting('device_memory')}. With {setting('workers', 1)}, a crash is explained."
 )
+# Devices that are worth opening before the rest of the command has been checked.
+EARLY = ("auto", "gpu", "cpu")
 CONTINUE = f" Add {setting('resume', True)} to continue from what was saved."
 
 
@@ -43,11 +45,11 @@ def _command(kind: type[requests.Request]) -> click.Command:
         if "expect" in values and values["out"] is None and values["expect"] is None:
             raise click.UsageError("Missing option '--out'.", click.get_current_context())
         if process := click.get_current_context().find_object(OwnProcess):
+            process.avoid_needless_imports()
             if "device" in values and not (values["workers"] or values["scheduler"]):
                 process.explain_sudden_end(worded(SUDDEN_END + CONTINUE * ("resume" in values)))
-                if values["device"] in (None, "auto", "gpu", "cpu"):
-                    process.load_runtimes()
-            process.avoid_needless_imports()
+                if (device := values["device"] or "auto") in EARLY and not values.get("bitstream"):
+                    process.open_device(device)
         report = REPORTS[kind.job](getattr(session, kind.job)(**given(values)))
         if as_json:
             print_json(report.values)

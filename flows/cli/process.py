@@ -8,10 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-
-from gatewright.storage.errors import GatewrightError
 
 # Imports make half a million objects that live to the end. Searching them for cycles is wasted.
 YOUNG_OBJECTS = 200_000
@@ -28,7 +27,7 @@ class OwnProcess:
     def __init__(self) -> None:
         self._abrupt_code: int | None = None
         self._watcher: subprocess.Popen[bytes] | None = None
-        self._loading: threading.Thread | None = None
+        self._is_device_unclaimed: Callable[[], bool] = lambda: False
         atexit.register(self._end)  # The first to be registered runs last.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", BLAS_SPIN_BITS)
         sys.unraisablehook = _interrupt_again
@@ -37,16 +36,11 @@ class OwnProcess:
         gc.set_threshold(YOUNG_OBJECTS)
         as_usual.start()
 
-    def load_runtimes(self) -> None:
-        """OpenCL's, while the job's modules are imported. A failure shows again in the job."""
-        from gatewright.accel.backends import icd
+    def open_device(self, choice: str) -> None:
+        """In the background. A failure shows again in the job."""
+        from gatewright.accel.cluster.in_process import start_early
 
-        def load() -> None:
-            with suppress(GatewrightError):
-                icd.handles()
-
-        self._loading = threading.Thread(target=load, daemon=True)
-        self._loading.start()
+        self._is_device_unclaimed = start_early(choice)
 
     def avoid_needless_imports(self) -> None:
         """Whatever really uses these modules still gets them.
@@ -78,6 +72,11 @@ class OwnProcess:
 
         return not is_possible()
 
+    def end(self, code: int) -> None:
+        """A command that never came to use its device does not wait for it to open."""
+        if self._is_device_unclaimed():
+            self.end_abruptly(code)
+
     def end_abruptly(self, code: int) -> None:
         """For when a device may still be at work. The exit then does not wait for it."""
         from gatewright.accel.cluster.in_process import abandon_devices
@@ -93,8 +92,6 @@ class OwnProcess:
             with suppress(OSError):
                 sys.stdout.flush()
             os._exit(self._abrupt_code)
-        if self._loading is not None:
-            self._loading.join()
 
 
 def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:

@@ -188,3 +188,24 @@ def test_a_program_is_left_as_it_was_and_its_threads_and_forks_get_the_same_bits
     program = processes.start(sys.executable, "-c", HOST_PROGRAM)
     assert program.wait(240) == 0, program.output()
     assert program.output().splitlines()[-2:] == ["heard", "this process, local-0, True"]
+
+
+STUCK_DRIVER = """
+import threading
+from gatewright.accel.backends import icd
+from gatewright.flows.cli import main
+
+icd.handles = threading.Event().wait
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_mistake_is_reported_without_waiting_for_the_device(folder):
+    command = [sys.executable, "-c", STUCK_DRIVER, "train", "t.csv", "--out", "run", "--l2", "-1"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("Error"), "--l2 -1" in ended.stderr) == (
+        2,
+        1,
+        True,
+    )

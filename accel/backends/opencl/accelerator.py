@@ -97,15 +97,16 @@ class OpenCLAccelerator(Accelerator):
     def checked_network(self, network: Network, limits: Limits) -> NetworkEngine:
         if self.cores == 1:
             return super().checked_network(network, limits)
-        # The checks take as long as laying out the weights, so both go on at once.
-        with compilers_for(self.runtime, network, self.cores) as self._compilers:
-            checking = in_thread(self.require, self.network_checks(network, limits))
-            try:
-                return self.network_engine(network, limits)
-            finally:
-                checking.exception()
-                self._compilers = None
-                checking.result()
+        try:
+            with compilers_for(self.runtime, network, self.cores) as self._compilers:
+                # The checks take as long as laying out the weights, so both go on at once.
+                checking = in_thread(self.require, self.network_checks(network, limits))
+                try:
+                    return self.network_engine(network, limits)
+                finally:
+                    checking.result()
+        finally:
+            self._compilers = None
 
     def network_engine(self, network: Network, limits: Limits) -> NetworkEngine:
         from gatewright.accel.backends.opencl.network_engine import OpenCLNetwork

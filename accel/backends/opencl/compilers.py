@@ -62,12 +62,11 @@ class Compilers:
         COMPILED.write(key, b"")
 
     def close(self) -> None:
+        """Their threads await their end, which on a GPU takes half a second."""
         for process in self._processes:
-            self._waiting.put(None)
             process.kill()
-        for process in self._processes:
-            with suppress(BrokenPipeError), process:
-                pass
+        for _ in self._processes:
+            self._waiting.put(None)
 
     def _name(self, rehearsal: Rehearsal) -> str:
         """Of what is compiled: a program, or in PoCL a kernel for one size of work-group."""
@@ -90,15 +89,16 @@ class Compilers:
     def _feed(self, process: _Process) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
-        for rehearsal, ended in iter(self._waiting.get, None):
-            if process.poll() is not None and any(p.poll() is None for p in self._processes):
-                self._waiting.put((rehearsal, ended))
-                return
-            with suppress(OSError, ValueError):  # The process has ended, or has been closed.
-                process.stdin.write(pickle.dumps(rehearsal))
-                process.stdin.flush()
-                process.stdout.read(1)
-            ended.set()
+        with suppress(BrokenPipeError), process:
+            for rehearsal, ended in iter(self._waiting.get, None):
+                if process.poll() is not None and any(p.poll() is None for p in self._processes):
+                    self._waiting.put((rehearsal, ended))
+                    return
+                with suppress(BrokenPipeError):
+                    process.stdin.write(pickle.dumps(rehearsal))
+                    process.stdin.flush()
+                    process.stdout.read(1)
+                ended.set()
 
 
 @contextmanager

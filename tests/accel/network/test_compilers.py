@@ -1,5 +1,6 @@
 """Processes that compile ahead of the one that runs the network."""
 
+import signal
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -34,7 +35,7 @@ def test_kernels_reach_pocls_cache_whatever_becomes_of_others(pocl, monkeypatch,
         compilers._processes[0].wait()
         compilers.rehearse([(TEXT, "clear", *launch)])
     assert {file.name for file in tmp_path.rglob("*.so")} == {"fill.so", "clear.so"}
-    assert [process.poll() is None for process in compilers._processes] == [False, False]
+    assert [process.wait(60) for process in compilers._processes] == [-signal.SIGKILL] * 2
     with closing(Compilers(pocl, 2)) as later:
         later.rehearse([(TEXT, "clear", *launch)])
         assert not later._processes
