@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TRIAL := $(BIN)/python -P -m gatewright.accel.worker.trial
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# The tests start hundreds of Python processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow lint docs fpga-report clean
 

@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 settings.register_profile(
     "seeded",
@@ -19,6 +21,17 @@ os.environ["GATEWRIGHT_TUNING"] = str(Path(__file__).with_name("nothing-tuned"))
 os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 # A shell ignores Ctrl-C for a job in the background, and so would all that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that last, and each search for cycles would visit all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):
@@ -52,6 +65,15 @@ def settings_as_flags():
     from gatewright.storage.wording import Setting, wording
 
     with wording(Setting.as_flag):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    """With another, each product would wait for the core that the other test process has."""
+    import scipy.linalg  # noqa: F401 - it has a BLAS of its own
+
+    with threadpool_limits(1, "blas"):
         yield
 
 

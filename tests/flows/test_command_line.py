@@ -182,6 +182,7 @@ def test_devices_are_tested(here):
     assert listed[0]["works"] is True
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_or_prefect_and_may_have_its_own_flows_folder(folder):
     (folder / "flows").mkdir()
     (folder / "flows/__init__.py").write_text("raise RuntimeError('the wrong flows')")

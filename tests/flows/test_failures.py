@@ -248,6 +248,7 @@ def test_data_past_the_memory_budget_is_streamed(training, nodes, tmp_path):
         training.run(tmp_path / "small", device_memory=1000)
 
 
+@pytest.mark.slow
 def test_two_jobs_share_the_workers_and_leave_nothing(training, inference, nodes, tmp_path):
     nodes.workers(2)
     together = threading.Barrier(3, timeout=120)

@@ -55,7 +55,8 @@ def test_unix_times_and_huge_outliers(solver, classes, size, labels):
     assert_optimal(fit_here(X, y, solver=solver), X, y)
 
 
-def test_a_devices_rounding_does_not_hide_an_outliers_tail(solver, monkeypatch):
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(8), marks=pytest.mark.slow)])
+def test_a_devices_rounding_does_not_hide_an_outliers_tail(solver, seeds, monkeypatch):
     exact, random = reducer.decode, np.random.default_rng(0)
 
     def rounded(sums, problem):
@@ -65,7 +66,7 @@ def test_a_devices_rounding_does_not_hide_an_outliers_tail(solver, monkeypatch):
         return loss, gradient + noise
 
     monkeypatch.setattr(reducer, "decode", rounded)
-    for seed in range(8):
+    for seed in seeds:
         X, y = drawn(200, 5, 2, seed)
         X[:, 0] = 1.7e9 + 3e7 * X[:, 0]
         X[:, 2] = X[:, 0] + 1e5 + 1e4 * X[:, 2]
@@ -271,11 +272,11 @@ def test_the_bits_do_not_depend_on_the_calling_thread_or_its_blas_limit():
     X, y = drawn(3000, 20, 3)
     with threadpool_limits(1):
         expected = fit_here(X, y).model.coef
-    before = threadpool_info()
-    with ThreadPoolExecutor(2) as threads:
+    with threadpool_limits(2), ThreadPoolExecutor(2) as threads:
+        before = threadpool_info()
         fits = list(threads.map(lambda _: fit_here(X, y), range(3)))
+        assert threadpool_info() == before
     assert all(np.array_equal(fit.model.coef, expected) for fit in fits)
-    assert threadpool_info() == before
 
 
 def test_inputs_past_the_limits_are_refused():

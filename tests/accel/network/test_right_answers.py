@@ -27,18 +27,21 @@ from support.random_graphs import random_graph
 OPENCL_DEVICES = {
     device.id: device for device in list_devices() if isinstance(device, OpenCLDevice)
 }
+# Each device compiles every kernel again, so `make test` takes one of each kind.
+FIRST_DEVICES = {each.kind: each.id for each in reversed(OPENCL_DEVICES.values())}.values()
 
 # These have dozens of cases that differ in their settings alone, and each compiles its kernels.
 SAMPLED = ("ArgMax", "ArgMin", "Attention", "LayerNormalization", "RMSNormalization", "Resize")
 
 
 def on_devices(cases, *, quick=(), large=()):
-    """Parametrises `run` and `case`. Quick cases run everywhere by default, large ones nowhere."""
+    """Parametrises `run` and `case`. By default quick cases run on devices too, large ones not."""
     parameters = []
     for case in cases:
         for device in ("reference", *OPENCL_DEVICES):
-            is_slow = case in large or (device != "reference" and case not in quick)
-            parameters.append(pytest.param(device, case, marks=[pytest.mark.slow] * is_slow))
+            is_quick = device == "reference" or (device in FIRST_DEVICES and case in quick)
+            marks = [] if is_quick and case not in large else [pytest.mark.slow]
+            parameters.append(pytest.param(device, case, marks=marks))
     return pytest.mark.parametrize(("run", "case"), parameters, indirect=["run"])
 
 
@@ -79,7 +82,8 @@ def onnx_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("resnets")
 
 
-@on_devices([RESNET_18, RESNET_50, MICROSOFT_RESNET_50], large=[RESNET_50, MICROSOFT_RESNET_50])
+@pytest.mark.slow
+@on_devices([RESNET_18, RESNET_50, MICROSOFT_RESNET_50])
 def test_pretrained_resnets(run, case, onnx_folder):
     path = resnet_onnx(case, onnx_folder)
     images = random_images((3, 224, 224), count=2)
@@ -127,7 +131,7 @@ def light_case(name):
     return model, images, peer_answers(proto, images)
 
 
-@on_devices(LIGHT_MODELS, large=["bvlc_alexnet", "vgg19", "zfnet512"])
+@on_devices(LIGHT_MODELS, large=set(LIGHT_MODELS) - {"shufflenet", "squeezenet"})
 def test_light_models(run, case):
     model, images, expected = light_case(case)
     assert_agrees(run(model, images), expected)
@@ -162,7 +166,9 @@ def test_many_random_graphs(run):
 @pytest.mark.parametrize(
     ("run", "operator"),
     [
-        pytest.param(device, operator, marks=[pytest.mark.slow] * (operator != "Conv"))
+        pytest.param(device, operator, marks=pytest.mark.slow)
+        if operator != "Conv" or device not in FIRST_DEVICES
+        else (device, operator)
         for operator in sorted(OPERATORS.keys() - {"DequantizeLinear"})  # no case takes floats
         for device in OPENCL_DEVICES
     ],
