@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -36,7 +37,7 @@ from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns
 from gatewright.kernels.logistic.problem import Floats, Problem
 from gatewright.kernels.logistic.scaling import ScaleRows
-from gatewright.kernels.network.graph import Attention, Convolution, LayerNorm, Network
+from gatewright.kernels.network.graph import Attention, Convolution, LayerNorm, Network, Precision
 from gatewright.storage.errors import DeviceError, InputError
 from gatewright.storage.images.device_pictures import JpegDecoder
 from gatewright.storage.wording import setting
@@ -56,6 +57,7 @@ class Ability(enum.Enum):
     GRADIENTS = "gradient kernel"
     SCORES = "kernel for float64 scores"
     FLOAT_NETWORKS = "kernels for float32 networks"
+    HALF_NETWORKS = "kernels for float16 networks"
     BYTE_NETWORKS = "kernels for 8-bit networks"
     JPEG = "JPEG decoder"
     WALSH = "Walsh kernel"
@@ -111,6 +113,14 @@ class Device(ABC):
     def require(self, ability: Ability) -> None:
         if ability not in self.abilities:
             raise InputError(f"{self} has no {ability.value}. Choose another {setting('device')}.")
+
+    def require_precision(self, precision: Precision) -> None:
+        if precision == "float16" and Ability.HALF_NETWORKS not in self.abilities:
+            raise InputError(
+                f"{self} has no {Ability.HALF_NETWORKS.value}, which need an NVIDIA GPU of "
+                f"compute capability 8.0 or later. Choose another {setting('device')}, or pass "
+                f"{setting('precision', 'float32')}."
+            )
 
     @property
     def kind(self) -> str:
@@ -198,6 +208,7 @@ class Accelerator:
     ) -> NetworkEngine:
         if batch_size is not None and batch_size < 1:
             raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+        self.device.require_precision(network.precision)
         return self.checked_network(network, Limits(memory_bytes, batch_size, keep_activations))
 
     def checked_network(self, network: Network, limits: Limits) -> NetworkEngine:
@@ -274,10 +285,10 @@ class Accelerator:
         self.device.require(Ability.BYTE_NETWORKS if is_8_bit else Ability.FLOAT_NETWORKS)
         has_floats = not is_8_bit or any(isinstance(each, Convolution) for each in network.layers)
         has_tokens = any(isinstance(each, Attention | LayerNorm) for each in network.layers)
-        wanted = {
+        wanted: dict[Callable[[checks.OpenNetwork], Check], bool] = {
             checks.byte_network_check: is_8_bit,
-            checks.float_network_check: has_floats,
-            checks.token_network_check: has_tokens,
+            partial(checks.float_network_check, precision=network.precision): has_floats,
+            partial(checks.token_network_check, precision=network.precision): has_tokens,
         }
         return (check(self.network_engine) for check in wanted if wanted[check])
 

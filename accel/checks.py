@@ -34,7 +34,7 @@ from gatewright.kernels.logistic.reference import curvature, logits, loss_and_gr
 from gatewright.kernels.logistic.scaling import ScaleRows, Scaling, UnscaledRows
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.kernels.network import known_answer as known_networks
-from gatewright.kernels.network.graph import Network
+from gatewright.kernels.network.graph import Network, Precision
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.reference import run_network
 from gatewright.kernels.walsh.reference import convolve
@@ -42,6 +42,7 @@ from gatewright.storage.errors import DeviceError
 from gatewright.storage.wording import setting
 
 FLOAT_NETWORK_TOLERANCE = 1e-4
+HALF_NETWORK_TOLERANCE = 3e-3
 WALSH_TOLERANCE = 1e-6
 COLUMNS_TOLERANCE = 1e-14
 NETWORK_MEMORY_BYTES = 256 << 20
@@ -216,15 +217,20 @@ def network_check(
             yield against(expected, partial(engine.run, images, scaling))
 
     case = case or " x ".join(map(str, (len(images), *network.input_shape)))
+    if network.precision == "float16":
+        return Check(f"float16 {kernel}", case, HALF_NETWORK_TOLERANCE, start)
     return Check(kernel, case, 0.0 if network.encodings else FLOAT_NETWORK_TOLERANCE, start)
 
 
-def float_network_check(open_engine: OpenNetwork) -> Check:
-    return network_check(open_engine, "residual network", *known_networks.float_case())
+def float_network_check(open_engine: OpenNetwork, precision: Precision = "float32") -> Check:
+    network, pixels, scaling = known_networks.float_case()
+    network = network.in_precision(precision)
+    return network_check(open_engine, "residual network", network, pixels, scaling)
 
 
-def token_network_check(open_engine: OpenNetwork) -> Check:
-    return network_check(open_engine, "transformer", *known_networks.token_case())
+def token_network_check(open_engine: OpenNetwork, precision: Precision = "float32") -> Check:
+    network, images = known_networks.token_case()
+    return network_check(open_engine, "transformer", network.in_precision(precision), images)
 
 
 def byte_network_check(open_engine: OpenNetwork) -> Check:

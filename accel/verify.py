@@ -16,7 +16,7 @@ from gatewright.kernels.logistic.cases import hard_case
 from gatewright.kernels.logistic.problem import Link, Problem, SparseShape
 from gatewright.kernels.logistic.reference import logits
 from gatewright.kernels.logistic.sparse_rows import SparseRows
-from gatewright.kernels.network.cases import Case, byte_cases, float_cases
+from gatewright.kernels.network.cases import Case, byte_cases, float_cases, half_cases
 from gatewright.kernels.walsh.reference import transform
 from gatewright.storage.errors import DeviceError, InputError
 from gatewright.storage.host import CPU_COUNT
@@ -111,6 +111,7 @@ SUITES: dict[Ability, Callable[[Accelerator], Iterator[Check]]] = {
     Ability.GRADIENTS: _gradients,
     Ability.SCORES: _scores,
     Ability.FLOAT_NETWORKS: partial(_networks, float_cases),
+    Ability.HALF_NETWORKS: partial(_networks, half_cases),
     Ability.BYTE_NETWORKS: partial(_networks, byte_cases),
     Ability.JPEG: _jpeg,
     Ability.WALSH: _walsh,

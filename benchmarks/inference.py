@@ -15,6 +15,7 @@ docs/kernels.md describes both.
 """
 
 import argparse
+import copy
 import functools
 import math
 import statistics
@@ -147,6 +148,17 @@ class TorchPeer:
     def run(self, batch_size: int) -> np.ndarray:
         outputs = [self.module(batch) for batch in self.images.split(batch_size)]
         return np.concatenate([output.cpu().numpy() for output in outputs])
+
+    def channels_last(self, kind: str) -> Peer:
+        """In tf32 or fp16."""
+        import torch
+
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+        form = {"dtype": torch.half if kind == "fp16" else torch.float}
+        form["memory_format"] = torch.channels_last
+        other = copy.copy(self)
+        other.module, other.images = copy.deepcopy(self.module).to(**form), self.images.to(**form)
+        return by_batch_size(f"{self.name} {kind}", other.run, PEER_BATCH_SIZES["gpu"][-1:])
 
 
 def median_seconds(contenders: list[Callable[[], object]], rounds: int) -> list[float]:

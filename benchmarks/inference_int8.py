@@ -12,7 +12,6 @@ target is missed.
 """
 
 import argparse
-import copy
 import logging
 import sys
 import tempfile
@@ -30,7 +29,6 @@ from inference import (
     SCALING,
     Peer,
     TorchPeer,
-    by_batch_size,
     cpu_peers,
     race,
     target_for,
@@ -44,7 +42,6 @@ from gatewright.kernels.network.reference import run_network
 from gatewright.storage.models.loading import load_model
 
 CALIBRATION_IMAGES = 2
-TORCH_BATCH_SIZE = 256
 # Rounding to 8 bits moves these networks' outputs by a few percent; a fault moves them entirely.
 TOLERANCE = 0.15
 
@@ -70,21 +67,6 @@ def quantized_peers(
     return cpu_peers(path, images, threads, PEER_BATCH_SIZES["cpu"])
 
 
-def torch_peers(architecture: str, model: onnx.ModelProto, images: np.ndarray) -> list[Peer]:
-    import torch
-
-    single = TorchPeer(architecture, model, images)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-    single.module.to(memory_format=torch.channels_last)
-    single.images = single.images.contiguous(memory_format=torch.channels_last)
-    half = copy.copy(single)
-    half.module, half.images = copy.deepcopy(single.module).half(), single.images.half()
-    return [
-        by_batch_size(f"{peer.name} {kind}", peer.run, [TORCH_BATCH_SIZE])
-        for peer, kind in ((single, "tf32"), (half, "fp16"))
-    ]
-
-
 def compare(
     architecture: str, runtime: Runtime, pixels: np.ndarray, images: np.ndarray, rounds: int
 ) -> bool:
@@ -94,7 +76,8 @@ def compare(
         onnx.save(model, folder / "model.onnx")
         network = load_model(folder / "model.onnx").network
         if device.kind == "gpu":
-            peers = torch_peers(architecture, model, images)
+            torch = TorchPeer(architecture, model, images)
+            peers = [torch.channels_last(kind) for kind in ("tf32", "fp16")]
         else:
             peers = quantized_peers(model, folder, images, device.compute_units)
     network = quantize_in_numpy(network, images[:CALIBRATION_IMAGES])

@@ -77,7 +77,7 @@ def report(name: str, scores: np.ndarray, expected: np.ndarray, centres: int) ->
     error = np.linalg.norm(scores - expected) / np.linalg.norm(expected)
     print(
         f"  {name:<34} top-1 agreement {agrees.mean():.1%} ({agrees[:centres].mean():.1%} on the "
-        f"centres), output error {error:.1%}",
+        f"centres), output error {error:.2%}",
         flush=True,
     )
     return float(agrees.mean())

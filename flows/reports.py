@@ -115,6 +115,7 @@ def _infer(result: "InferResult") -> Report:
     values, throughput = result.summary(), f"{result.images_per_second:,.0f} images/s"
     facts = {
         "Model": result.model,
+        "Precision": None if result.precision == "float32" else result.precision,
         "Images": count(result.images),
         "Done by an earlier attempt": count(result.resumed or None),
         "Failed": count(result.failed),

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 # For a CPU that reports no cache, or one past belief.
 USUAL_CACHE_BYTES = 512 << 10
 SMALLEST_CACHE_BYTES, LARGEST_CACHE_BYTES = 64 << 10, 4 << 20
+FIRST_WITH_TENSOR_CORES = 80
 HOPPER = 90
 # A multiprocessor's. Some of NVIDIA's drivers give all of it to one kernel, yet report 48 KiB.
 HOPPER_LOCAL_BYTES = 226 << 10

@@ -60,6 +60,7 @@ def network_text(network: Values | None) -> str | None:
         network["source"],
         revision and f"revision {revision[:12]}",
         layer and f"layer {layer}",
+        "float16" if network.get("precision") == "float16" else None,
     ]
     return ", ".join(filter(None, parts))
 

@@ -12,6 +12,7 @@ from gatewright.storage.wording import setting
 
 Preset = Literal["imagenet", "caffe", "none"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+Precision = Literal["float32", "float16"]
 
 MAX_SIDE = 8192
 FOLDERS, NO_LABELS = "folders", "none"
@@ -26,6 +27,13 @@ ImageColumn = Annotated[
 BatchSize = Annotated[
     int | None,
     Field(ge=1, description="Images on the device at once. Default: what suits the device."),
+]
+PrecisionOption = Annotated[
+    Precision,
+    Field(
+        description="Of a float network. float16 is faster and rounds to 3 digits; it needs an "
+        "NVIDIA GPU of compute capability 8.0 or later."
+    ),
 ]
 
 
@@ -158,6 +166,7 @@ class NetworkOptions(BaseModel):
         default=(),
         description="Give these outputs of the model by name, or `all`; `inspect` lists them.",
     )
+    precision: PrecisionOption = "float32"
     batch_size: BatchSize = None
 
     @field_validator("outputs", mode="before")
@@ -213,6 +222,7 @@ class BackboneOptions(BaseModel):
         "Default: ~/.cache/gatewright/features.",
     )
     image_column: ImageColumn = None
+    precision: PrecisionOption = "float32"
     batch_size: BatchSize = None
 
 
@@ -231,6 +241,9 @@ class NewImageOptions(BaseModel):
         ge=8,
         le=16,
         description="How many bits of a 16-bit image hold data. Default: as in training.",
+    )
+    precision: Precision | None = Field(
+        default=None, description="That of the run's network. Default: as in training."
     )
     batch_size: BatchSize = None
 

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gatewright.flows.options.images import Precision
 from gatewright.flows.options.training import Loss
 
 DATASET_OPTIONS = {"loss", "rows"}
 SHAPE_OPTIONS = {"features", "classes", "dtype", "nonzeros", *DATASET_OPTIONS}
-MODEL_OPTIONS = {"batch_size", "size"}
+MODEL_OPTIONS = {"batch_size", "precision", "size"}
 
 
 class TuneOptions(BaseModel):
@@ -33,6 +34,9 @@ class TuneOptions(BaseModel):
     )
     batch_size: int | None = Field(
         default=None, ge=1, description="For a model, as it will be given to `infer`."
+    )
+    precision: Precision = Field(
+        default="float32", description="For a model, as it will be given to `infer`."
     )
     size: str | None = Field(
         default=None,

@@ -131,6 +131,11 @@ def _backbone(head: LinearModel, request: ExportRequest, monitor: Monitor) -> "M
     weights = (getattr(layer, "weights", np.empty(0)) for layer in model.network.layers)
     if sum(each.nbytes for each in weights) > MOST_WEIGHT_BYTES:
         raise InputError(f"{model.source} is past the 2 GB that one ONNX file holds. {alone}")
+    if backbone.network.precision == "float16":
+        monitor.warn(
+            "The run was trained on float16 features, and the model computes them in float32. "
+            "Its scores may differ in the third digit."
+        )
     if backbone.preprocessing.draft:
         monitor.warn(
             "The run decodes JPEG files in draft mode, which a model cannot state. For the very "

@@ -18,6 +18,7 @@ from gatewright.flows.options.tuning import (
     TuneOptions,
 )
 from gatewright.flows.progress import Monitor
+from gatewright.flows.stages.inference.network import require_precision
 from gatewright.flows.stages.training.plan import FitPlan
 from gatewright.kernels.logistic.problem import (
     MAX_COEFFICIENTS,
@@ -60,12 +61,13 @@ def _work(target: str | None, options: TuneOptions) -> tuple[Problem | Network, 
         return problem, options.rows or dataset.manifest.rows
     try:
         size = checked(FramingOptions, {"size": options.size}).input_size
-        network = load_model(target, size=size).network
+        model = load_model(target, size=size)
     except InputError as error:
         error.add_note("`tune` takes a model, or a dataset that `shard` has written.")
         raise
     _refuse_others(options, MODEL_OPTIONS, "a model")
-    return network, None
+    require_precision(model, options.precision)
+    return model.network.in_precision(options.precision), None
 
 
 def _refuse_others(options: TuneOptions, allowed: set[str], what: str) -> None:

@@ -1,5 +1,6 @@
 """One small network for each kernel, for qualifying a device."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from gatewright.kernels.network.builder import NetworkBuilder
 from gatewright.kernels.network.composites import attend, multiply_matrices
 from gatewright.kernels.network.graph import (
+    IDENTITY,
+    Activate,
     Activation,
     ByteConvolution,
     Layer,
@@ -18,7 +21,8 @@ from gatewright.kernels.network.graph import (
     Shape,
     Window,
 )
-from gatewright.kernels.network.known_answer import SCALING, byte_case
+from gatewright.kernels.network.known_answer import SCALING, byte_case, float_case
+from gatewright.kernels.network.opencl.half.storage import half_tensors
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.quantization.in_numpy import quantize_in_numpy
 
@@ -48,6 +52,25 @@ def float_cases() -> Iterator[Case]:
     yield Case("pixel scaling", _built((3, 45, 47), lambda net: INPUT), pixels, SCALING, IMAGES)
     network, last = _built((45, 47, 3), lambda net: INPUT), replace(SCALING, channels_last=True)
     yield Case("pixel scaling, channels last", network, pixels, last, IMAGES)
+
+
+def half_cases() -> Iterator[Case]:
+    """Each kernel that takes halves, between a layer that writes them and one that reads them."""
+    random = np.random.default_rng(0)
+    for name, shape, recipe in FLOAT_RECIPES:
+        net = NetworkBuilder("given", shape)
+        net.shapes[INPUT] = shape
+        middle = recipe(net)
+        channels, *positions = net.shapes[middle]
+        column = net.reshape(middle, (channels, math.prod(positions), 1))
+        weights = random.normal(size=(24, channels, 1, 1))
+        network = net.finish(net.convolve(column, weights, np.zeros(24), Window()))
+        copy = Activate(inputs=("given",), output=INPUT, shape=shape, activation=IDENTITY)
+        network = replace(network, layers=(copy, *network.layers)).in_precision("float16")
+        if middle in half_tensors(network):
+            yield Case(name, network, random.standard_normal((IMAGES, *shape), np.float32))
+    network, pixels, scaling = float_case()
+    yield Case("residual network", network.in_precision("float16"), pixels, scaling)
 
 
 def byte_cases() -> Iterator[Case]:

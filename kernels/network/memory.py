@@ -39,10 +39,8 @@ def float_sizes(network: Network) -> dict[str, int]:
 
 def tensor_sizes(network: Network) -> dict[str, int]:
     """The bytes of each activation for one image, stored densely in its own type."""
-    return {
-        name: size // FLOAT_BYTES if name in network.encodings else size
-        for name, size in float_sizes(network).items()
-    }
+    narrower = dict.fromkeys(network.encodings, FLOAT_BYTES) | dict.fromkeys(network.halves, 2)
+    return {name: size // narrower.get(name, 1) for name, size in float_sizes(network).items()}
 
 
 def plan_memory(

@@ -44,6 +44,7 @@ class RunSettings(BaseModel):
     layer: str | None
     outputs: list[str] | None = Field(description=f"it had other {setting('outputs')}")
     model: str = Field(description="it had another model")
+    precision: str
     images: int = Field(description="it had {earlier} images, not {now}")
     image_names: str = Field(description="its images had other names or another order")
     image_content: str = Field(description="an image's content, size or time has changed since")
@@ -188,6 +189,7 @@ def claim_run(
 
 
 def _first_change(images: ImageSet, earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+    earlier = {"precision": "float32"} | earlier
     # A run that names no background dropped alpha. For opaque images, any would have done.
     if "background" in now.keys() - earlier.keys() and not images.shows_background():
         earlier = earlier | {"background": now["background"]}

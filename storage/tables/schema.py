@@ -152,6 +152,7 @@ class NetworkOrigin(BaseModel):
     layer: str | None
     # The input size, if one was asked for.
     size: tuple[int, int] | None
+    precision: Literal["float32", "float16"] = "float32"
 
 
 class Schema(BaseModel):

@@ -203,7 +203,7 @@ def test_a_network_takes_its_stored_tiles_and_gives_the_same_bits(best, monkeypa
     monkeypatch.setattr(best, "kernel", lambda *given: programs.append(given[0]) or build(*given))
     expected, usual = open_on(best, network, batch_size=3).run(images), set(programs)
     layer = network.layers[0]
-    tile = tile_choices(layer, best.target)[3]
+    tile = tile_choices(layer, network, best.target)[3]
     add_winners(best.device, NETWORKS, {layer_shape(layer, network, 3): tile})
     assert np.array_equal(open_on(best, network, batch_size=3).run(images), expected)
     assert len(set(programs) - usual) == 1
@@ -212,7 +212,7 @@ def test_a_network_takes_its_stored_tiles_and_gives_the_same_bits(best, monkeypa
 @pytest.mark.slow
 def test_a_tile_that_changes_a_networks_output_is_rejected(best, monkeypatch):
     network, build = two_convolutions().network(), best.kernel
-    tiles = tile_choices(network.layers[0], best.target)
+    tiles = tile_choices(network.layers[0], network, best.target)
     # Of a tile that only tuning chooses.
     sign = f"TILE_PIXELS 4\n#define TILE_VECTORS {4 if best.target.vector_floats >= 16 else 3}"
     if best.target.is_gpu:

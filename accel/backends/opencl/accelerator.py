@@ -130,6 +130,7 @@ class OpenCLAccelerator(Accelerator):
     def tune_network(self, network: Network, limits: Limits, progress: Progress) -> Tuning:
         from gatewright.accel.backends.opencl.tuning import tune_network
 
+        self.device.require_precision(network.precision)
         self.require(self.network_checks(network, limits))
         work = (network, self.runtime, limits, progress)
         return storing(self.device, NETWORKS, lambda: tune_network(*work))

@@ -7,6 +7,7 @@ from gatewright.accel.engines import Limits
 from gatewright.kernels.network.graph import Network
 from gatewright.kernels.network.memory import MemoryPlan, batch_size_for, plan_memory, tensor_sizes
 from gatewright.kernels.network.opencl import layers
+from gatewright.kernels.network.opencl.half.storage import HALF_BYTES
 from gatewright.kernels.network.opencl.launches import ALIGNMENT, FLOAT_BYTES
 from gatewright.kernels.network.opencl.tiles import efficient_batch_size
 from gatewright.storage.errors import InputError
@@ -44,7 +45,7 @@ def plan_budget(network: Network, runtime: Runtime, limits: Limits) -> Budget:
     )
     weights = sum(layers.weight_bytes(layer, network, target) for layer in network.layers)
     per_image = plan.pool_bytes + INPUT_BUFFERS * sizes[network.input]
-    value_bytes = 1 if network.encodings else FLOAT_BYTES
+    value_bytes = 1 if network.encodings else HALF_BYTES if network.halves else FLOAT_BYTES
     largest_pool = min(runtime.max_buffer_bytes, value_bytes * LARGEST_POOL_VALUES)
 
     if weights + per_image > memory_bytes:

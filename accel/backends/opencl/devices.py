@@ -15,7 +15,8 @@ from gatewright.accel.backend import (
 )
 from gatewright.accel.backends import icd
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
-from gatewright.accel.backends.opencl.runtime import PROCESSORS, Runtime
+from gatewright.accel.backends.opencl.runtime import PROCESSORS, Runtime, nvidia_architecture
+from gatewright.kernels.target import FIRST_WITH_TENSOR_CORES
 from gatewright.storage.errors import DeviceError
 from gatewright.storage.host import CPU_COUNT
 
@@ -89,7 +90,11 @@ def _describe(handle: cl.Device, kind: str, device_id: str) -> Device:
     is_gpu = kind == "gpu"
     # Only a discrete GPU runs networks faster than the cores decode JPEG files for it.
     is_integrated = is_gpu and bool(handle.host_unified_memory)
-    lacks = {Ability.SCORES: not has_float64, Ability.JPEG: not is_gpu or is_integrated}
+    lacks = {
+        Ability.SCORES: not has_float64,
+        Ability.HALF_NETWORKS: nvidia_architecture(handle) < FIRST_WITH_TENSOR_CORES,
+        Ability.JPEG: not is_gpu or is_integrated,
+    }
     return OpenCLDevice(
         device_id,
         handle.name.strip(),

@@ -26,11 +26,13 @@ from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.tile_store import NETWORKS, read_winners
 from gatewright.accel.backends.opencl.upload import Uploader
 from gatewright.accel.engines import Batch, Limits, NetworkEngine
-from gatewright.kernels.network.graph import Floats, Layer, Network
+from gatewright.kernels.network.graph import LARGEST_HALF, Floats, Layer, Network
 from gatewright.kernels.network.opencl import layout, moves
 from gatewright.kernels.network.opencl.choices import layer_shape
 from gatewright.kernels.network.opencl.excitation import fuse_excitations
 from gatewright.kernels.network.opencl.expansion import fuse_expansions
+from gatewright.kernels.network.opencl.half.repacking import repacked_pixels_in, with_halves
+from gatewright.kernels.network.opencl.half.storage import typed
 from gatewright.kernels.network.opencl.launches import (
     FLOAT_BYTES,
     Launch,
@@ -41,6 +43,8 @@ from gatewright.kernels.network.opencl.launches import (
 from gatewright.kernels.network.opencl.layers import layer_launches
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.passes.pruning import prune_positions
+from gatewright.storage.errors import InputError
+from gatewright.storage.wording import setting
 
 MOST_LAYOUT_THREADS = 8
 _POCL_TURN = threading.Lock()
@@ -106,6 +110,7 @@ class OpenCLNetwork(NetworkEngine):
         if not limits.keep_activations:
             network = fuse_expansions(prune_positions(network), runtime.target)
         network = fuse_excitations(network, keep_all=limits.keep_activations)
+        network = with_halves(network, runtime.target)
         self._budget = plan_budget(network, runtime, limits)
         super().__init__(network, self._budget.batch_size, limits.keep_activations)
         self._runtime = runtime
@@ -127,7 +132,8 @@ class OpenCLNetwork(NetworkEngine):
         def launches_of(layer: Layer) -> list[Launch]:
             tile = tiles.get(layer_shape(layer, network, self.batch_size), "")
             target = replace(runtime.target, tuned_tile=tile)
-            return list(layer_launches(layer, network, target, self._share))
+            launches = layer_launches(layer, network, target, self._share)
+            return [typed(launch, network.halves) for launch in launches]
 
         layers = [layer for layer in network.layers if layer.output not in self._budget.aliases]
         placed: list[_Placed] = []
@@ -175,8 +181,27 @@ class OpenCLNetwork(NetworkEngine):
                     # A read that waits in the driver would hold up the copies of other threads.
                     require_success(launches[-1:])
                 output[...] = self._read_activation(self.network.output, len(output))
+                if self.network.precision == "float16" and np.isnan(output).any():
+                    self._refuse_overflow(steps, _by_image(np.isnan(output)))
         with self._runtime.explaining("run the network"):
             require_success(unchecked)
+
+    def _refuse_overflow(self, steps: Sequence[Step], is_broken: NDArray[np.bool_]) -> None:
+        """What float16 cannot hold becomes a NaN. The batch runs again, to see where each began."""
+        network, counts = self.network, [len(part) for part in self._split(is_broken)]
+        for name, own in itertools.groupby(steps, lambda step: step.layer):
+            with self._runtime.explaining("run the network"):
+                require_success(self._enqueue(list(own), counts))
+            values = self._read_activation(name, len(is_broken))
+            is_bad = ~np.isfinite(values) if name == network.input else np.isnan(values)
+            begins = is_broken & _by_image(is_bad)
+            if begins.any() and name in network.halves:
+                raise InputError(
+                    f"The layer {name!r} meets a value that float16 cannot hold, as its range "
+                    f"ends at {LARGEST_HALF:,.0f}. Pass {setting('precision', 'float32')}."
+                )
+            if not (is_broken := is_broken & ~begins).any():
+                return
 
     @contextmanager
     def _turn(self, steps: Sequence[Step], uses_both_streams: bool) -> Iterator[None]:
@@ -215,14 +240,16 @@ class OpenCLNetwork(NetworkEngine):
 
     def _read_activation(self, name: str, count: int) -> NDArray[Any]:
         shape = self.network.shapes[name]
-        dtype = np.uint8 if name in self.network.encodings else np.float32
+        is_half = name in self.network.halves
+        floats = np.float16 if is_half else np.float32
+        dtype = np.uint8 if name in self.network.encodings else floats
         values: NDArray[Any] = np.empty((count, *shape), dtype)
         for queue in self._queues[1:]:
             queue.finish()
         for stream, part in enumerate(self._split(values)):
             buffer, start_bytes = self._locate(Tensor(name), stream)
             self._runtime.read(buffer, part, start_bytes)
-        return layout.logical_batch(values, shape)
+        return layout.logical_batch(values.astype(np.float32) if is_half else values, shape)
 
     def _release(self) -> None:
         # Nothing else refers to the weights, so each buffer is freed with its step.
@@ -249,6 +276,7 @@ class OpenCLNetwork(NetworkEngine):
                 launch = moves.floats_in(target, Tensor(name), shape)
             elif not self._keeps_activations and (
                 fused := moves.quantized_pixels_in(target, self.network, scaling)
+                or repacked_pixels_in(target, self.network, scaling)
             ):
                 launch, name = fused, self.network.layers[0].output
             else:
@@ -287,3 +315,7 @@ class OpenCLNetwork(NetworkEngine):
         else:
             offset = plan.scratch_offsets[part.layer] + part.start
         return self._pool, self._share * (stream * plan.pool_bytes + offset)
+
+
+def _by_image(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))

@@ -227,8 +227,13 @@ def _cause(error: Exception) -> str:
     return "; ".join([line.strip() for line in lines if "error" in line][:3]) or lines[0]
 
 
+def nvidia_architecture(handle: cl.Device) -> int:
+    if "cl_nv_device_attribute_query" not in handle.extensions:
+        return 0
+    return int(10 * handle.compute_capability_major_nv + handle.compute_capability_minor_nv)
+
+
 def _target(device: Device, handle: cl.Device, is_pocl: bool) -> Target:
-    is_nvidia = "cl_nv_device_attribute_query" in handle.extensions
     assembly_lanes, has_vnni = _x86_assembly(handle) if is_pocl else (0, False)
     return Target(
         is_gpu=device.kind == "gpu",
@@ -236,11 +241,7 @@ def _target(device: Device, handle: cl.Device, is_pocl: bool) -> Target:
         vector_floats=handle.native_vector_width_float,
         local_bytes=handle.local_mem_size,
         max_group_items=handle.max_work_group_size,
-        nvidia_architecture=(
-            10 * handle.compute_capability_major_nv + handle.compute_capability_minor_nv
-            if is_nvidia
-            else 0
-        ),
+        nvidia_architecture=nvidia_architecture(handle),
         clang_builtins=device.kind == "cpu" and handle.platform.name in (POCL, INTEL),
         assembly_lanes=assembly_lanes,
         has_vnni=has_vnni,

@@ -32,6 +32,7 @@ from gatewright.kernels.logistic.sparse_plan import SparsePlan
 from gatewright.kernels.network.graph import Network
 from gatewright.kernels.network.opencl.choices import layer_shape, tile_choices
 from gatewright.kernels.network.opencl.expansion import fuse_expansions
+from gatewright.kernels.network.opencl.half.repacking import with_halves
 from gatewright.storage.errors import DeviceError
 
 DEFAULT = "default"
@@ -140,12 +141,12 @@ class _Course:
 
 def tune_network(network: Network, runtime: Runtime, limits: Limits, progress: Progress) -> Tuning:
     """Each tile runs in every layer that can take it, and each shape of layer keeps its best."""
-    network = fuse_expansions(network, runtime.target)
+    network = with_halves(fuse_expansions(network, runtime.target), runtime.target)
     memory_bytes = limits.memory_bytes // 2  # The default and a candidate are open together.
     batch = plan_budget(network, runtime, Limits(memory_bytes, limits.batch_size)).batch_size
     shapes, choices = {}, {}
     for layer in network.layers:
-        if tiles := tile_choices(layer, runtime.target):
+        if tiles := tile_choices(layer, network, runtime.target):
             shapes[layer.output] = shape = layer_shape(layer, network, batch)
             choices[shape] = tiles
     images = np.random.default_rng(0).standard_normal((batch, *network.input_shape), np.float32)

@@ -16,7 +16,12 @@ from gatewright.accel.engines import FoldEngine, Limits
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.network.graph import Network
 
-ABILITIES = frozenset(Ability) - {Ability.SCORES, Ability.JPEG, Ability.TUNING}
+ABILITIES = frozenset(Ability) - {
+    Ability.SCORES,
+    Ability.HALF_NETWORKS,
+    Ability.JPEG,
+    Ability.TUNING,
+}
 
 
 class NumPyDevice(Device):

@@ -4,7 +4,12 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from gatewright.flows.options.images import BackboneOptions, InferOptions, PreprocessOptions
+from gatewright.flows.options.images import (
+    BackboneOptions,
+    InferOptions,
+    Precision,
+    PreprocessOptions,
+)
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
 from gatewright.flows.stages.inference.job import Job
@@ -52,6 +57,7 @@ class Backbone:
             revision=whole.revision,
             layer=options.layer,
             size=preprocessing.input_size,
+            precision=options.precision,
         )
         cut = _cut(origin, options.batch_size)
         return cls(
@@ -65,10 +71,12 @@ class Backbone:
         place: str | None,
         resources: Resources | None = None,
         batch_size: int | None = None,
+        precision: Precision | None = None,
     ) -> Self:
         """As it was in training, whatever recipe its files state by now. `place` is a new one."""
         origin, is_kept = schema.network_origin, resources is not None and resources.is_lasting
         assert origin is not None
+        origin = origin.model_copy(update={"precision": precision or origin.precision})
         source = place or origin.source
         revision = origin.revision if source == origin.source else None
         elsewhere = f"If it has moved, say where it is with {setting('network')}."
@@ -116,7 +124,12 @@ def no_recipe(images: ImageSet) -> InputError:
 
 
 def _cut(origin: NetworkOrigin, batch_size: int | None) -> InferOptions:
-    return InferOptions(features=origin.layer is None, layer=origin.layer, batch_size=batch_size)
+    return InferOptions(
+        features=origin.layer is None,
+        layer=origin.layer,
+        precision=origin.precision,
+        batch_size=batch_size,
+    )
 
 
 def _as_recorded(model: Model, record: dict[str, Any] | None) -> tuple[Model, PreprocessOptions]:

@@ -19,7 +19,8 @@ from gatewright.storage.tables.image_features import read_image_rows
 
 def features_of(job: Job, cache: Location, resources: Resources, monitor: Monitor) -> Dataset:
     """What `infer` writes for the job. An extraction that was stopped goes on."""
-    images, extraction = job.images, (job.network.model.fingerprint, job.feed.record())
+    images, network = job.images, job.network
+    extraction = (network.model.fingerprint, network.precision, job.feed.record())
     kept = CachedFeatures.of(cache, images, extraction, VERSION)
     if (earlier := kept.finished()) and not _has_recovered_image(job, Dataset.open(kept.location)):
         devices = counted(earlier["devices"])

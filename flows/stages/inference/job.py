@@ -76,6 +76,7 @@ class Job:
             layer=self.options.layer,
             outputs=[o.name for o in reading.outputs] if reading.by_name else None,
             model=model.fingerprint,
+            precision=self.network.precision,
             images=images.count,
             image_names=digest(images.names or ()),
             image_content=images.fingerprint(),
@@ -92,6 +93,7 @@ class Job:
         return {
             "model": self.network.model.source,
             "model_fingerprint": self.network.model.fingerprint,
+            "precision": self.network.precision,
             "layer": self.options.layer or "features",
             "source": str(self.images),
             "preprocessing": self.feed.record(),

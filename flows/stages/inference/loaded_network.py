@@ -63,7 +63,7 @@ class LoadedNetwork:
     def __repr__(self) -> str:
         place = "closed" if self._closed.is_set() else f"on {', '.join(self.devices)}"
         shapes = f"{self.input_shape} -> {self.output_shape}"
-        return f"<LoadedNetwork {self._model.source}: {shapes}, {place}>"
+        return f"<LoadedNetwork {self._network}: {shapes}, {place}>"
 
     def __call__(self, images: Any) -> Any:
         """The outputs, with a row for each image: one image gives an array of one row.

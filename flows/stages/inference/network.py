@@ -14,11 +14,13 @@ from gatewright.flows.options.images import (
     NO_LABELS,
     FramingOptions,
     NetworkOptions,
+    Precision,
 )
 from gatewright.flows.options.quantization import Tolerance
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
 from gatewright.flows.stages.inference import labelling
+from gatewright.kernels.network.graph import LARGEST_HALF, Convolution
 from gatewright.kernels.network.head import is_flat
 from gatewright.kernels.network.windows import AnyConvolution
 from gatewright.storage.errors import InputError
@@ -40,14 +42,19 @@ class PreparedNetwork:
     classes: Classes | None
     """None where the output is not a score for each class."""
     reading: Reading
+    precision: Precision
     batch_size: int | None
     key: Hashable
     """Under this the workers keep it for later jobs. None if there will be none."""
 
+    def __str__(self) -> str:
+        return self.model.source + " in float16" * (self.precision == "float16")
+
     def pool(
         self, cluster: Cluster, feeding: Feeding, monitor: Monitor
     ) -> AbstractContextManager[Pool]:
-        arguments = (self.model.network, feeding, cluster.request.memory_bytes, self.batch_size)
+        network = self.model.network.in_precision(self.precision)
+        arguments = (network, feeding, cluster.request.memory_bytes, self.batch_size)
         return cluster.pool(InferenceTask, *arguments, listener=monitor, key=self.key)
 
     def plan(self, feeding: Feeding, top_k: int, *, keeps_outputs: bool) -> InferencePlan:
@@ -102,8 +109,25 @@ def prepare_network(
     if is_kept:
         # That digest leaves out what only the further outputs need.
         identity = model.fingerprint if options.outputs else whole.fingerprint
-        key = (identity, cut, options.features, options.batch_size)
-    return PreparedNetwork(model, classes, reading, options.batch_size, key)
+        key = (identity, cut, options.features, options.precision, options.batch_size)
+    require_precision(model, options.precision)
+    return PreparedNetwork(model, classes, reading, options.precision, options.batch_size, key)
+
+
+def require_precision(model: Model, precision: Precision) -> None:
+    if precision == "float32":
+        return
+    if model.network.encodings:
+        raise InputError(
+            f"{model.source} computes in 8 bits, and {setting('precision', 'float16')} is for "
+            "float models. Leave it out."
+        )
+    for layer in model.network.layers:
+        if isinstance(layer, Convolution) and (size := abs(layer.weights).max()) > LARGEST_HALF:
+            raise InputError(
+                f"{model.source}: the layer {layer.output!r} has a weight of size {size:.3g}, but "
+                f"float16 ends at {LARGEST_HALF:,.0f}. Pass {setting('precision', 'float32')}."
+            )
 
 
 def _refuse_poor_quantization(model: Model) -> None:

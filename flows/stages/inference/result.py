@@ -52,6 +52,8 @@ class InferResult:
     mismatch: str | None = None
     """How the output differs from the file given as `expect`."""
     model: str
+    precision: str = "float32"
+    """That of the model's float layers."""
     preprocessing: dict[str, Any] | None
     out: str | None
     samples: list[Sample] = field(default_factory=list)

@@ -75,6 +75,7 @@ class Tally:
             resumed=self._resumed,
             mismatch=expectation.verdict() if expectation and expectation.differing else None,
             model=job.network.model.source,
+            precision=job.network.precision,
             preprocessing=job.feed.record(),
             out=None if out is None else str(out),
             samples=self._samples,

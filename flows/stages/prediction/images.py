@@ -52,12 +52,14 @@ class ImageRows:
         self._labels = self._true_labels(given)
 
         _ = resources.cluster  # Local workers start up while the network loads.
-        backbone = Backbone.of_run(schema, request.network, resources, options.batch_size)
+        backbone = Backbone.of_run(
+            schema, request.network, resources, options.batch_size, options.precision
+        )
         decoding = options.model_dump(include={"draft", "bit_depth"}, exclude_none=True)
         preprocessing = backbone.preprocessing.model_copy(update=decoding)
         job = replace(backbone, preprocessing=preprocessing).job(self._images, monitor)
         require_as_trained(job, schema.network_preprocessing)
-        monitor.info(f"Network: {job.network.model.source}. Preprocessing: {job.feed}.")
+        monitor.info(f"Network: {job.network}. Preprocessing: {job.feed}.")
         job.shown_labels = self._labels
         self._tally = Tally(job, monitor)
 

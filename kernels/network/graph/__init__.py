@@ -12,8 +12,9 @@ max `Pooling` work on either type and keep it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from typing import ClassVar, Literal
 
 from gatewright.kernels.network.graph.byte_layers import (
     ByteConvolution,
@@ -64,6 +65,7 @@ from gatewright.kernels.network.graph.float_layers import (
 
 __all__ = [
     "IDENTITY",
+    "LARGEST_HALF",
     "WIDEST_HEAD",
     "Activate",
     "Activation",
@@ -87,6 +89,7 @@ __all__ = [
     "Floats",
     "Gather",
     "GroupNorm",
+    "HalfNetwork",
     "Integers",
     "Layer",
     "LayerNorm",
@@ -96,6 +99,7 @@ __all__ = [
     "Normalization",
     "Operation",
     "Pooling",
+    "Precision",
     "Quantize",
     "Reduce",
     "Requantization",
@@ -110,6 +114,8 @@ __all__ = [
 ]
 
 Layer = FloatLayer | ByteLayer
+Precision = Literal["float32", "float16"]
+LARGEST_HALF = 65504.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,6 +130,7 @@ class Network:
     """Operands that are the same for every image; they have no batch."""
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     """One for each tensor of bytes. Layers carry their own constants: engines need only keys."""
+    precision: ClassVar[Precision] = "float32"
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -136,3 +143,20 @@ class Network:
     @property
     def output_shape(self) -> Shape:
         return self.shapes[self.output]
+
+    @property
+    def halves(self) -> frozenset[str]:
+        """The tensors that are stored as float16."""
+        return frozenset()
+
+    def in_precision(self, precision: Precision) -> "Network":
+        parts = {part.name: getattr(self, part.name) for part in fields(Network)}
+        return HalfNetwork(**parts) if precision == "float16" else Network(**parts)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HalfNetwork(Network):
+    """A float network that an engine may round: its weights, and the `halves` that it chooses."""
+
+    precision: ClassVar[Precision] = "float16"
+    halves: frozenset[str] = frozenset()

@@ -2,7 +2,10 @@
 
 import math
 
+import numpy as np
+
 from gatewright.kernels.network.graph import Attention, BatchedProduct, Network
+from gatewright.kernels.network.opencl.half.storage import CHUNK_HALVES
 from gatewright.kernels.network.opencl.launches import (
     FLOAT_BYTES,
     Launch,
@@ -26,11 +29,18 @@ CPU_BLOCK_VECTORS = 3
 GPU_STEP_KEYS = 8
 GPU_STAGE_KEYS = 32
 PRODUCT_TILE_VECTORS = 2
+# As in half/attention.cl.
+ITEMS_PER_QUERY = 2
 
 
 def attention_launch(layer: Attention, network: Network, target: Target) -> Launch:
     shapes = [network.shapes[name] for name in layer.inputs]
     queries, keys, _ = (math.prod(shape[1:]) for shape in shapes)
+    operands = [n for shape, at in zip(shapes, layer.starts, strict=True) for n in (shape[0], at)]
+    settings = by_value(layer.heads, queries, keys, *operands, layer.scale * math.log2(math.e))
+    fills_chunks = not any(n % CHUNK_HALVES for n in operands) and layer.head_width % 16 == 0
+    if fills_chunks and network.halves >= {*layer.inputs, layer.output}:
+        return _on_tensor_cores(layer, queries, settings, target)
     if target.is_gpu:
         group = items_per_group(target)
         across, file = round_up(queries, group), "attention_gpu.cl"
@@ -40,14 +50,25 @@ def attention_launch(layer: Attention, network: Network, target: Target) -> Laun
         across, file = ceil_div(vectors, CPU_BLOCK_VECTORS), "attention_cpu.cl"
         last_vectors = vectors - (across - 1) * CPU_BLOCK_VECTORS
         sizes = {"TILE_ROWS": lanes(target) // 2, "LAST_VECTORS": last_vectors}
-    operands = [n for shape, at in zip(shapes, layer.starts, strict=True) for n in (shape[0], at)]
-    settings = by_value(layer.heads, queries, keys, *operands, layer.scale * math.log2(math.e))
     return Launch(
         program(target, "attention.cl", file, WIDTH=layer.head_width, **sizes),
         "attention",
         (*map(Tensor, layer.inputs), Tensor(layer.output), settings),
         (group, 1, 1),
         lambda images: (across, layer.heads, images),
+    )
+
+
+def _on_tensor_cores(layer: Attention, queries: int, settings: bytes, target: Target) -> Launch:
+    files = ("attention.cl", "staged/warps_nvidia.cl", "half/fragments.cl", "half/attention.cl")
+    group = items_per_group(target)
+    per_image = layer.heads * round_up(ITEMS_PER_QUERY * queries, group)
+    return Launch(
+        program(target, *files, WIDTH=layer.head_width, ITEMS=group, STAGES=2),
+        "half_attention",
+        (*map(Tensor, layer.inputs), Tensor(layer.output), np.frombuffer(settings, np.int32)),
+        (group,),
+        lambda images: (images * per_image,),
     )
 
 

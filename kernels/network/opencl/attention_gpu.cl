@@ -9,13 +9,11 @@
 #define FOR_QUADS(q) UNROLLED(q, QUADS)
 
 // A last step is filled with the last token.
-INLINE void load_stage(local float4 *stage, global const float *tokens, int count, int step)
-{
-    for (int at = get_local_id(0); at < STAGE_KEYS * QUADS; at += ITEMS) {
-        const int token = min(at / QUADS, count - 1), c = at % QUADS * 4;
-        stage[at] = load_some(tokens + (token * step + c), WIDTH % 4 ? WIDTH - c : 4);
+#define load_stage(stage, tokens, count, step) \
+    for (int at = get_local_id(0); at < STAGE_KEYS * QUADS; at += ITEMS) { \
+        const int token = min(at / QUADS, count - 1), c = at % QUADS * 4; \
+        stage[at] = load_some(tokens + (token * step + c), WIDTH % 4 ? WIDTH - c : 4); \
     }
-}
 
 kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
 void attention(int images, READS(queries), READS(keys), READS(values), WRITES(output),

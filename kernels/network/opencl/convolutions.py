@@ -9,9 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from gatewright.kernels.network.graph import Convolution, Shape, Window, is_depthwise
+from gatewright.kernels.network.graph import (
+    Convolution,
+    Layer,
+    Network,
+    Shape,
+    Window,
+    is_depthwise,
+)
 from gatewright.kernels.network.opencl.excitation import GatedConvolution, SqueezedDepthwise
 from gatewright.kernels.network.opencl.expansion import ExpandedDepthwise, expansion_launch
+from gatewright.kernels.network.opencl.half.products import half_launch
+from gatewright.kernels.network.opencl.half.storage import HALF_BYTES
 from gatewright.kernels.network.opencl.launches import (
     ALIGNMENT,
     FLOAT_BYTES,
@@ -32,7 +41,11 @@ from gatewright.kernels.network.opencl.products import (
 )
 from gatewright.kernels.network.opencl.tiles import DEPTHWISE_STRIP, ceil_div, lanes, round_up
 from gatewright.kernels.network.opencl.warp_tiles import uses_tensor_cores
-from gatewright.kernels.network.opencl.weights import group_matrices, winograd_matrices
+from gatewright.kernels.network.opencl.weights import (
+    group_matrices,
+    groups_to_merge,
+    winograd_matrices,
+)
 from gatewright.kernels.target import Target
 
 WINOGRAD_POINTS = 36
@@ -43,19 +56,21 @@ WINOGRAD_LEAST_CHANNELS = 32
 POINT_GAP = 32
 # The widths and strides that are worth a program of their own.
 USUAL_DEPTHWISE_WINDOWS = ((1, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
-NARROWEST_GROUP = {"cpu": 16, "gpu": 32}
 
 
 def convolution_launches(
-    layer: Convolution, input_shape: Shape, target: Target, batch_size: int
+    layer: Convolution, network: Network, target: Target, batch_size: int
 ) -> Iterator[Launch]:
-    by_channel = None
+    input_shape, by_channel = network.shapes[layer.inputs[0]], None
     if isinstance(layer, SqueezedDepthwise | GatedConvolution):
         layer, by_channel = replace(layer, inputs=layer.inputs[:-1]), Tensor(layer.inputs[-1])
     if isinstance(layer, ExpandedDepthwise):
         yield expansion_launch(layer, input_shape, target)
     elif is_depthwise(layer):
         yield _depthwise(layer, input_shape, target, by_channel)
+    elif multiplies_halves(layer, network):
+        product = _direct_product(layer, input_shape, target)
+        yield half_launch(product, network.halves, target, batch_size)
     elif uses_winograd(layer, target):
         yield from _winograd(layer, input_shape, target, batch_size)
     else:
@@ -64,6 +79,11 @@ def convolution_launches(
             yield tensor_core_launch(product, target, batch_size)
         else:
             yield from product_launches(product, target, batch_size)
+
+
+def multiplies_halves(layer: Layer, network: Network) -> bool:
+    is_product = isinstance(layer, Convolution) and not is_depthwise(layer)
+    return is_product and network.precision == "float16"
 
 
 def uses_winograd(layer: Convolution, target: Target) -> bool:
@@ -77,24 +97,26 @@ def uses_winograd(layer: Convolution, target: Target) -> bool:
     )
 
 
-def convolution_scratch_bytes(layer: Convolution, target: Target) -> int:
+def convolution_scratch_bytes(layer: Convolution, network: Network, target: Target) -> int:
     """For each image."""
-    if not uses_winograd(layer, target):
+    if multiplies_halves(layer, network) or not uses_winograd(layer, target):
         return 0
     return sum(scratch.size for scratch in _winograd_scratch(layer))
 
 
-def convolution_weight_bytes(layer: Convolution, target: Target) -> int:
+def convolution_weight_bytes(layer: Convolution, network: Network, target: Target) -> int:
     """What the device holds for the layer, but for padding."""
+    if multiplies_halves(layer, network):
+        return HALF_BYTES * layer.weights.size * groups_to_merge(layer, target)
     if isinstance(layer, ExpandedDepthwise):
         return layer.weights.nbytes + layer.expansion.weights.nbytes
     if uses_winograd(layer, target):
         return layer.weights.nbytes * WINOGRAD_POINTS // 9
-    return layer.weights.nbytes * (1 if is_depthwise(layer) else _groups_to_merge(layer, target))
+    return layer.weights.nbytes * (1 if is_depthwise(layer) else groups_to_merge(layer, target))
 
 
 def _direct_product(layer: Convolution, input_shape: Shape, target: Target) -> Product:
-    matrices = group_matrices(layer.weights, layer.groups, _groups_to_merge(layer, target))
+    matrices = group_matrices(layer.weights, layer.groups, groups_to_merge(layer, target))
     groups = len(matrices)
     return Product(
         Map(Tensor(layer.inputs[0]), input_shape, input_shape[0] // groups),
@@ -105,11 +127,6 @@ def _direct_product(layer: Convolution, input_shape: Shape, target: Target) -> P
         layer.activation,
         Tensor(layer.inputs[1]) if len(layer.inputs) > 1 else None,
     )
-
-
-def _groups_to_merge(layer: Convolution, target: Target) -> int:
-    most = NARROWEST_GROUP["gpu" if target.is_gpu else "cpu"] // (layer.shape[0] // layer.groups)
-    return max(count for count in range(1, max(1, most) + 1) if layer.groups % count == 0)
 
 
 def _depthwise(

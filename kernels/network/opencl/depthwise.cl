@@ -10,21 +10,17 @@
 
 #define SPAN ((STRIP - 1) * STRIDE_X + SIZE_X)
 
-INLINE floats load_channels(global const float *from, int remaining)
-{
-    return ON_GPU ? load_aligned(from) : load_some(from, LANES);
-}
+#define load_channels(from, remaining) (ON_GPU ? load_aligned(from) : load_some(from, LANES))
 
 // Adds one row of the window to the sums of a strip, whose pixels share their loads.
-INLINE void accumulate(floats sums[STRIP], global const float *line, int left, Window window,
-                       global const float *weights, int channels, int remaining)
+INLINE void accumulate(floats sums[STRIP], global const TYPE_OF(input) *line, int left,
+                       Window window, global const float *weights, int channels, int remaining)
 {
     floats row[SIZE_X];
     UNROLLED(j, SIZE_X) row[j] = load_channels(weights + j * channels, LANES);
     UNROLLED(x, SPAN) {
-        floats value = 0.0f;
-        if ((uint)(left + x) < (uint)window.width)
-            value = load_channels(line + (left + x) * channels, LANES);
+        const bool is_on_map = (uint)(left + x) < (uint)window.width;
+        const floats value = load_if(is_on_map, line + (left + x) * channels);
         fetch_ahead(line + (left + x + STRIP * STRIDE_X) * channels);
         UNROLLED(p, STRIP) {
             const int j = x - p * STRIDE_X;
@@ -38,8 +34,8 @@ INLINE void accumulate(floats sums[STRIP], global const float *line, int left, W
 
 #define load_channels load_some
 
-INLINE void accumulate(floats sums[STRIP], global const float *line, int left, Window window,
-                       global const float *weights, int channels, int remaining)
+INLINE void accumulate(floats sums[STRIP], global const TYPE_OF(input) *line, int left,
+                       Window window, global const float *weights, int channels, int remaining)
 {
     for (int j = 0; j < window.size_x; ++j) {
         const floats weight = load_some(weights + j * channels, remaining);

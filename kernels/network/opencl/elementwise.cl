@@ -20,10 +20,8 @@ typedef struct {
     int is_single;   // whether one value serves a whole row
 } Operand;
 
-INLINE floats load_operand(global const float *row, Operand operand, int at, int remaining)
-{
-    return operand.is_single ? (floats)row[0] : load_some(row + at, remaining);
-}
+#define load_operand(row, operand, at, remaining) \
+    (operand.is_single ? (floats)load_one(row) : load_some(row + at, remaining))
 
 // `starts` says where, in one image of each operand, the values for each row begin.
 VECTOR_KERNEL void combine(int images, READS(left), READS(right),

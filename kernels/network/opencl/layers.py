@@ -41,6 +41,7 @@ from gatewright.kernels.network.opencl.convolutions import (
     convolution_weight_bytes,
 )
 from gatewright.kernels.network.opencl.excitation import StripMeans
+from gatewright.kernels.network.opencl.half.repacking import Repacked, repacking_launch
 from gatewright.kernels.network.opencl.integer import layers as byte_layers
 from gatewright.kernels.network.opencl.launches import (
     ACTIVATION_NUMBERS,
@@ -73,7 +74,7 @@ def layer_launches(
     input_shape = network.shapes[layer.inputs[0]]
     match layer:
         case Convolution():
-            yield from convolution_launches(layer, input_shape, target, batch_size)
+            yield from convolution_launches(layer, network, target, batch_size)
         case StripMeans():
             return
         case Pooling():
@@ -82,6 +83,8 @@ def layer_launches(
             yield _response_norm(layer, target)
         case Elementwise():
             yield _elementwise(layer, network, target)
+        case Repacked():
+            yield repacking_launch(layer, network, target)
         case Activate():
             rows = Rows.of_pixels(target, layer.shape)
             yield _place_rows(layer.inputs[0], layer.output, rows, rows.length, 0, layer.activation)
@@ -123,7 +126,7 @@ def scratch_bytes(layer: Layer, network: Network, target: Target) -> int:
     if byte_layers.is_on_bytes(layer, network):
         return byte_layers.scratch_bytes(layer, network.shapes[layer.inputs[0]], target)
     if isinstance(layer, Convolution):
-        return convolution_scratch_bytes(layer, target)
+        return convolution_scratch_bytes(layer, network, target)
     if isinstance(layer, Pooling) and _pools_lines_first(layer, network.shapes[layer.inputs[0]]):
         return _pooled_lines(layer).size
     if isinstance(layer, GroupNorm):
@@ -137,7 +140,7 @@ def weight_bytes(layer: Layer, network: Network, target: Target) -> int:
         return byte_layers.weight_bytes(layer, target)
     match layer:
         case Convolution():
-            return convolution_weight_bytes(layer, target)
+            return convolution_weight_bytes(layer, network, target)
         case Reshape() | Transpose() | Gather():
             return FLOAT_BYTES * math.prod(layer.shape)
     constants = network.constants

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.kernels.network.graph import Gather, Reshape, Shape, Transpose
+from gatewright.kernels.network.opencl.tiles import round_up
 
 Value = TypeVar("Value", bound=np.generic)
 Places = NDArray[np.int32]
@@ -18,6 +19,13 @@ Places = NDArray[np.int32]
 def stored(values: NDArray[Value]) -> NDArray[Value]:
     """One image's tensor, in the device's order."""
     return np.ascontiguousarray(np.moveaxis(values, 0, -1))
+
+
+def padded(values: NDArray[Value], *multiples: int) -> NDArray[Value]:
+    """With zeros, until the lengths of the last axes are multiples of these."""
+    multiples = (1,) * (values.ndim - len(multiples)) + multiples
+    ends = [round_up(n, multiple) - n for n, multiple in zip(values.shape, multiples, strict=True)]
+    return np.pad(values, [(0, end) for end in ends]) if any(ends) else values
 
 
 def stored_shape(shape: Shape) -> Shape:

@@ -38,6 +38,11 @@ class PixelScaling:
     channels_last: bool = False
     """Whether the network takes (height, width, channels) and not (channels, height, width)."""
 
+    @property
+    def channels(self) -> NDArray[np.void]:
+        """As rearrange.cl reads them."""
+        return np.array([*zip(self.order, self.scale, self.offset, strict=True)], CHANNEL_STRUCT)
+
     def apply(self, pixels: NDArray[np.uint8]) -> Floats:
         """What the device computes from (images, height, width, channels) bytes."""
         scale, offset = np.array([self.scale, self.offset], np.float32)
@@ -71,13 +76,12 @@ def pixels_in(target: Target, result: Tensor, shape: Shape, scaling: PixelScalin
     if _goes_by_lines(target, shape, scaling):
         text = program(target, "pixels_cpu.cl", **_line_constants(target, scaling))
         return _lines_in(target, text, "scale_lines", result, shape, scaling)
-    channels = list(zip(scaling.order, scaling.scale, scaling.offset, strict=True))
     pixels = places.size // count
     return _launch(
         target,
         "scale_pixels",
         pixels,
-        np.array(channels, CHANNEL_STRUCT),
+        scaling.channels,
         places if scaling.channels_last else places.reshape(count, pixels).T,
         result,
         by_value(pixels),

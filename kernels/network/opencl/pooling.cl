@@ -24,6 +24,20 @@ VECTOR_KERNEL void pool(int images, READS(input), WRITES(output), Rows rows, Win
     FOR_OWN_VECTORS(channel, rows) {
         const int remaining = channels - channel;
         floats result = is_mean ? 0.0f : -INFINITY;
+#if HAS_HALVES
+        // Halves wait less on memory than on each other. A cell that is read twice does no harm.
+        if (!is_mean && window.size_y <= 3 && window.size_x <= 3 && channels % LANES == 0 &&
+            cells.top < cells.bottom && cells.left < cells.right) {
+            UNROLLED(i, 3) UNROLLED(j, 3) {
+                const int from = pixel_under(corner, min(cells.top + i, cells.bottom - 1),
+                                             min(cells.left + j, cells.right - 1), window);
+                if (max(i, j) < 2 || max(window.size_y, window.size_x) == 3)
+                    result = larger(result, load_aligned(input + (from * channels + channel)));
+            }
+            store_some(result, output + (pixel * channels + channel), LANES);
+            continue;
+        }
+#endif
         for (int i = cells.top; i < cells.bottom; ++i) {
             for (int j = cells.left; j < cells.right; ++j) {
                 const int from = pixel_under(corner, i, j, window) * channels + channel;

@@ -10,7 +10,7 @@ VECTOR_KERNEL void rearrange(int images, READS(input), global const int *restric
     input += image * input_size;
     output += image * output_size;
     for (int place = first; place < min(first + RUN, output_size); ++place)
-        output[place] = sources[place] < 0 ? fill : input[sources[place]];
+        store_one(sources[place] < 0 ? fill : load_one(input + sources[place]), output + place);
 }
 
 // How one of the network's channels is made from a pixel's bytes.
@@ -34,7 +34,8 @@ VECTOR_KERNEL void scale_pixels(int images, global const uchar *restrict input,
         const Channel channel = channels[c];
         for (int pixel = first; pixel < min(first + RUN, pixels); ++pixel) {
             const float value = input[pixel * channel_count + channel.source];
-            output[places[pixel * channel_count + c]] = value * channel.scale + channel.offset;
+            const float scaled = value * channel.scale + channel.offset;
+            store_one(scaled, output + places[pixel * channel_count + c]);
         }
     }
 }

@@ -17,7 +17,7 @@ CPU_BLOCK_LEAST_TILES = 8
 CPU_MOST_PASS_TERMS = 1024
 BATCH_BYTES_PER_UNIT = 16 << 20
 # By the bytes in a value. With one, arithmetic is quicker, and needs more images to repay a read.
-SMALLEST_EFFICIENT_BATCH = {4: 8, 1: 16}
+SMALLEST_EFFICIENT_BATCH = {4: 8, 2: 16, 1: 16}
 LARGEST_EFFICIENT_BATCH = 1024
 # Divides the usual widths of feature maps, from 7 to 224.
 DEPTHWISE_STRIP = 7

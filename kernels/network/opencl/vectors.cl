@@ -28,9 +28,24 @@ typedef JOIN(float, HALF_LANES) half_floats;
 
 // A tensor arrives as the pool and a place in it. Sub-buffers would be neater, but drivers differ
 // on overlapping ones. What a kernel writes never overlaps what it reads.
-#define READS(tensor) global const float *restrict tensor, int tensor##_start
-#define WRITES(tensor) global float *restrict tensor, int tensor##_start
+#define READS(tensor) global const TYPE_OF(tensor) *restrict tensor, int tensor##_start
+#define WRITES(tensor) global TYPE_OF(tensor) *restrict tensor, int tensor##_start
+#if HAS_HALVES
+// half/storage.py defines each tensor's type. A place still counts floats.
+typedef struct {
+    ushort bits;
+} Half;
+#define TYPE_OF(tensor) tensor##_type
+#define SEEK(tensor) tensor += tensor##_start * (sizeof(float) / sizeof *tensor)
+#else
+#define TYPE_OF(tensor) float
 #define SEEK(tensor) tensor += tensor##_start
+#endif
+
+#define load_if(is_wanted, from) \
+    ((is_wanted) ? (ON_GPU ? load_aligned(from) : load_some(from, LANES)) : (floats)0.0f)
+#define load_one(from) (*(from))
+#define store_one(value, to) (*(to) = (value))
 
 INLINE floats load_aligned(global const float *from) { return *(global const floats *)from; }
 

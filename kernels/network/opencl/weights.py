@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from gatewright.kernels.network.graph import Floats
+from gatewright.kernels.network.graph import Convolution, Floats
 from gatewright.kernels.network.opencl.tiles import ceil_div, round_up
-from gatewright.kernels.target import page_aligned
+from gatewright.kernels.target import Target, page_aligned
 
+NARROWEST_GROUP = {"cpu": 16, "gpu": 32}
 # A window of three as a polynomial, evaluated at winograd.cl's six points and scaled to suit it.
 WINOGRAD_POINTS = np.array(
     [
@@ -17,6 +18,11 @@ WINOGRAD_POINTS = np.array(
         [0, 0, 1],
     ]
 )
+
+
+def groups_to_merge(layer: Convolution, target: Target) -> int:
+    most = NARROWEST_GROUP["gpu" if target.is_gpu else "cpu"] // (layer.shape[0] // layer.groups)
+    return max(count for count in range(1, max(1, most) + 1) if layer.groups % count == 0)
 
 
 def group_matrices(weights: Floats, groups: int, merged: int) -> Floats:

@@ -156,7 +156,7 @@ def test_no_gpu_tile_needs_more_than_its_device_is_sure_to_have(units, size):
         assert tiles.gpu_tile(target, size, size, 1).speed > 0
         for tile in tiles.gpu_tiles(target):
             assert 0 < tile.items <= most_items
-            assert 0 < tile.stages * (tile.pixels + tile.channels) * tiles.STAGE_TERMS <= most_bytes
+            assert 0 < tile.local_bytes <= most_bytes
 
 
 def test_every_tensor_core_tile_gives_the_same_bytes(runtime, monkeypatch):

@@ -8,7 +8,6 @@ import numpy as np
 
 from gatewright.kernels.network.graph import (
     ByteConvolution,
-    Integers,
     Requantization,
     Shape,
     Window,
@@ -24,7 +23,7 @@ from gatewright.kernels.network.opencl.integer.programs import (
     simple_program,
     wraps,
 )
-from gatewright.kernels.network.opencl.integer.weights import Weights, padded
+from gatewright.kernels.network.opencl.integer.weights import Weights
 from gatewright.kernels.network.opencl.launches import (
     Argument,
     Launch,
@@ -34,6 +33,8 @@ from gatewright.kernels.network.opencl.launches import (
     by_value,
     window_argument,
 )
+from gatewright.kernels.network.opencl.layout import padded
+from gatewright.kernels.network.opencl.staged.tiles import StagedTile, staged_panels, staged_terms
 from gatewright.kernels.network.opencl.tiles import (
     ceil_div,
     cpu_blocks,
@@ -108,7 +109,7 @@ def convolution_weight_bytes(layer: ByteConvolution, target: Target) -> int:
 
 
 def _groups_to_merge(layer: ByteConvolution, target: Target) -> int:
-    narrowest = tiles.WARP_CHANNELS if target.is_gpu else NARROWEST_CPU_GROUP
+    narrowest = StagedTile.warp_channels if target.is_gpu else NARROWEST_CPU_GROUP
     most = max(1, narrowest // (layer.shape[0] // layer.groups))
     return max(count for count in range(1, most + 1) if layer.groups % count == 0)
 
@@ -198,25 +199,27 @@ def _on_cpu(product: _Product, target: Target) -> Launch:
 def _on_gpu(product: _Product, target: Target, batch_size: int) -> Launch:
     (groups, outputs, _), per_image = product.filters.shape, product.pixels_per_image
     tile = tiles.gpu_tile(target, batch_size * per_image, outputs, groups)
+    files: tuple[str, ...]
     if tiles.has_tensor_cores(target):
-        files = ("warps_nvidia.cl", "multiply_tensor_cores.cl")
+        files = ("../staged/warps_nvidia.cl", "fragments.cl", "../staged/multiply_warps.cl")
     else:
-        files = ("warps_portable.cl", "multiply_portable.cl")
+        files = ("../staged/warps_portable.cl", "multiply_portable.cl")
     program = integer_program(
         target,
         "product.cl",
-        "stages.cl",
+        "../staged/stages.cl",
         *files,
+        "../staged/tile.cl",
         "product_gpu.cl",
-        WARP_PIXELS=tile.warp_pixels,
-        WARPS_DOWN=tile.warps_down,
-        WARPS_ACROSS=tile.warps_across,
-        STAGES=tile.stages,
+        SUM="int",
+        **tile.constants,
         WRAPS=wraps(product.layer),
     )
-    panels = weights.gpu_panels(product.filters, tile.channels)
+    panels = staged_panels(product.filters, tile)
     rest = _rest(product, tile.channels, lanes(target))
-    arguments = (product.source, panels, *rest, _terms(product))
+    step, _, width = product.source_shape
+    terms = staged_terms(product.window, width, step, product.inputs, tile)
+    arguments = (product.source, panels, *rest, terms)
     count = panels.shape[1]
 
     def items(images: int) -> tuple[int, ...]:
@@ -238,16 +241,6 @@ def _rest(product: _Product, panel: int, vector: int) -> tuple[Argument, ...]:
         by_value(*sizes, *steps, product.window == Window(), layer.padding),
         rescaling_argument(layer),
     )
-
-
-def _terms(product: _Product) -> Integers:
-    """The `Terms` of product_gpu.cl. Those that pad the last stage meet zero weights."""
-    window, (step, _, width) = product.window, product.source_shape
-    i, j, chunk = np.indices((*window.size, product.inputs // tiles.CHUNK_BYTES)).reshape(3, -1)
-    down, across = i * window.dilations[0], j * window.dilations[1]
-    offsets = (down * width + across) * step + chunk * tiles.CHUNK_BYTES
-    terms = np.stack([offsets, down, across], axis=1).astype(np.int32)
-    return padded(terms, tiles.STAGE_TERMS // tiles.CHUNK_BYTES, 4)
 
 
 def _depthwise(layer: ByteConvolution, input_shape: Shape, target: Target) -> Launch:

@@ -1,4 +1,4 @@
-// One stage of a warp's product in plain OpenCL C. multiply_tensor_cores.cl offers the same.
+// One stage of a warp's product in plain OpenCL C. staged/multiply_warps.cl offers the same.
 
 INLINE uint word_of(local const uint4 *lines, int line, int word)
 {

@@ -1,36 +1,6 @@
-// The product of product.cl on a GPU, laid out as stages.cl says. Weights are
-// [group][panel][stage][line][64], with their lines and chunks already in local memory's order.
+// The product of product.cl on a GPU, in the tiles of staged/stages.cl.
 
-// A work-item copies the same chunk of every LINES_AT_ONCE-th pixel.
-#define LINES_AT_ONCE (ITEMS / LINE_CHUNKS)
-#define COPIED_PIXELS (TILE_PIXELS / LINES_AT_ONCE)
 #define ITEM_VECTORS (ITEM_CHANNELS / LANES)
-
-// Where a chunk of terms lies, counting from the first cell of its window.
-typedef struct __attribute__((aligned(16))) {
-    int offset, down, across, unused;
-} Terms;
-
-typedef struct {
-    global const uchar *origin;
-    int y, x;
-} Patch;
-
-INLINE void start_stage(local uint4 *stage, const Patch patches[COPIED_PIXELS], Terms terms,
-                        global const uint4 *weights, Window window, uint padding)
-{
-    const int item = get_local_id(0);
-    local uint4 *first = stage + slot(item / LINE_CHUNKS, item % LINE_CHUNKS);
-    UNROLLED(p, COPIED_PIXELS) {
-        if (is_inside(patches[p].y + terms.down, patches[p].x + terms.across, window))
-            start_copy(first + p * ITEMS, (global const uint4 *)(patches[p].origin + terms.offset));
-        else
-            first[p * ITEMS] = padding;
-    }
-    local uint4 *channels = stage + TILE_PIXELS * LINE_CHUNKS;
-    UNROLLED(i, PANEL / LINES_AT_ONCE)
-        start_copy(channels + i * ITEMS + item, weights + i * ITEMS + item);
-}
 
 INLINE bool is_whole_chunk(global const uchar *address, int count)
 {
@@ -113,63 +83,28 @@ void byte_product(int images, READS_BYTES(input), global const uint4 *restrict w
                   global const Terms *restrict terms)
 {
     SEEK_BYTES(input); SEEK_BYTES(residual); SEEK_BYTES(output);
-    local uint4 stages[STAGES][STAGE_CHUNKS] __attribute__((aligned(128)));
-    const int item = get_local_id(0), group = get_group_id(1);
+    local uint4 stages[STAGES * STAGE_CHUNKS] __attribute__((aligned(128)));
+    const int group = get_group_id(1);
     const int panel = (int)get_group_id(0) % product.panels;
     const int first_pixel = (int)get_group_id(0) / product.panels * TILE_PIXELS;
     const int pixels = images * window.output_height * window.output_width;
-    const int warp_pixel = item / 32 / WARPS_ACROSS * WARP_PIXELS;
-    const int warp_channel = item / 32 % WARPS_ACROSS * WARP_CHANNELS;
-    const int own_channel = warp_channel + LANE % 4 * ITEM_CHANNELS;
+    const int own_channel = FIRST_WARP_CHANNEL + LANE % 4 * ITEM_CHANNELS;
     const int stage_count = (product.depth - 1) / (LINE_CHUNKS * CHUNK) + 1;
-    const uint padding = product.padding * 0x01010101u;
-    input += group * product.inputs;
+    const Source source = {input + group * product.inputs, product.input_step, pixels,
+                           product.is_pointwise, product.padding * 0x01010101u};
     weights += (long)(group * product.panels + panel) * stage_count * PANEL * LINE_CHUNKS;
     scales += ((group * product.panels + panel) * PANEL + own_channel) / LANES;
-    terms += item % LINE_CHUNKS;
 
-    Patch patches[COPIED_PIXELS];
-    UNROLLED(p, COPIED_PIXELS) {
-        int pixel = min(first_pixel + item / LINE_CHUNKS + p * LINES_AT_ONCE, pixels - 1);
-        Corner corner = {0, 0, 0};
-        if (!product.is_pointwise) {
-            corner = corner_of(pixel, window);
-            pixel = pixel_under(corner, 0, 0, window);
-        }
-        patches[p].origin = input + (long)pixel * product.input_step;
-        patches[p].y = corner.y;
-        patches[p].x = corner.x;
-    }
-
-    UNROLLED(stage, STAGES - 1) {
-        if (stage < stage_count)
-            start_stage(stages[stage], patches, terms[stage * LINE_CHUNKS],
-                        weights + stage * PANEL * LINE_CHUNKS, window, padding);
-        end_stage_of_copies();
-    }
     int sums[ITEM_PIXELS][ITEM_CHANNELS];
     UNROLLED(v, ITEM_VECTORS) {
         const int4 bias = scales[v].bias;
         const int four[LANES] = {bias.x, bias.y, bias.z, bias.w};
         UNROLLED(p, ITEM_PIXELS) UNROLLED(c, LANES) sums[p][v * LANES + c] = four[c];
     }
+    multiply_tile(sums, stages, source, window, first_pixel, terms, weights, stage_count);
 
-    int filling = STAGES - 1, full = 0;
-    for (int ahead = STAGES - 1; ahead < stage_count + STAGES - 1; ++ahead) {
-        const Terms next = terms[min(ahead, stage_count - 1) * LINE_CHUNKS];
-        await_oldest_stage();
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (ahead < stage_count)
-            start_stage(stages[filling], patches, next, weights + ahead * PANEL * LINE_CHUNKS,
-                        window, padding);
-        end_stage_of_copies();
-        multiply_stage(sums, stages[full] + warp_pixel * LINE_CHUNKS,
-                       stages[full] + (TILE_PIXELS + warp_channel) * LINE_CHUNKS);
-        filling = full;
-        full = full + 1 < STAGES ? full + 1 : 0;
-    }
-
-    const int pixel = first_pixel + warp_pixel + LANE / 4, channel = panel * PANEL + own_channel;
+    const int pixel = first_pixel + FIRST_WARP_PIXEL + LANE / 4;
+    const int channel = panel * PANEL + own_channel;
     const long place = (long)pixel * product.output_step + group * product.outputs + channel;
     const int step = 8 * product.output_step, channels = product.outputs - channel;
     if (rule.gives_floats)

@@ -1,14 +1,13 @@
 """Tile rules for the 8-bit product. Tiles change only the speed, and no rule gives 0."""
 
-from dataclasses import dataclass
-
+from gatewright.kernels.network.opencl.staged.tiles import CHUNK_BYTES, StagedTile
 from gatewright.kernels.network.opencl.tiles import (
     GPU_LEAST_LOCAL_BYTES,
     CpuTile,
     fastest_cpu_tile,
     fastest_gpu_tile,
 )
-from gatewright.kernels.target import Target
+from gatewright.kernels.target import FIRST_WITH_TENSOR_CORES, Target
 
 PORTABLE_LANES = 8
 # By `Target.assembly_lanes`, and whether there is VNNI.
@@ -20,11 +19,6 @@ CPU_TILES = {
     # Widened bytes take half of the registers.
     (0, False): (CpuTile(4, 2, 1.0), CpuTile(8, 1)),
 }
-WARP_ITEMS = 32
-WARP_CHANNELS = 64
-STAGE_TERMS = 64
-CHUNK_BYTES = 16
-FIRST_WITH_TENSOR_CORES = 80
 
 
 def unit_bytes(target: Target) -> int:
@@ -49,48 +43,16 @@ def cpu_tile(target: Target, outputs: int) -> CpuTile:
     return fastest_cpu_tile(target, cpu_tiles(target), outputs, cpu_lanes(target))
 
 
-@dataclass(frozen=True)
-class GpuTile:
-    """What a work-group of product_gpu.cl computes; see stages.cl."""
-
-    warp_pixels: int
-    warps_down: int
-    warps_across: int
-    stages: int
-    speed: float = 0.0
-    """Relative to the best tile, on a product that fills the device. 0 leaves it to tuning."""
-
-    def __str__(self) -> str:
-        warps = f"{self.warps_down} x {self.warps_across} warps"
-        return f"{self.pixels} pixels x {self.channels} channels, {warps}, {self.stages} stages"
-
-    @property
-    def pixels(self) -> int:
-        return self.warp_pixels * self.warps_down
-
-    @property
-    def channels(self) -> int:
-        return WARP_CHANNELS * self.warps_across
-
-    @property
-    def items(self) -> int:
-        return WARP_ITEMS * self.warps_down * self.warps_across
-
-    @property
-    def local_bytes(self) -> int:
-        return self.stages * (self.pixels + self.channels) * STAGE_TERMS
-
-
 # 64 work-items and 16 KiB of local memory, which any GPU has.
-SMALLEST_GPU_TILE = GpuTile(32, 2, 1, 2, 1.0)
+SMALLEST_GPU_TILE = StagedTile(32, 2, 1, 2, 1.0)
 TENSOR_CORE_TILES = (
-    GpuTile(64, 2, 2, 3, 1.0),
-    GpuTile(64, 2, 2, 2, 0.9),
-    GpuTile(32, 4, 1, 3, 0.85),
-    GpuTile(32, 4, 2, 3),
-    GpuTile(32, 2, 2, 3),
-    GpuTile(64, 4, 1, 2),
-    GpuTile(16, 4, 1, 3),
+    StagedTile(64, 2, 2, 3, 1.0),
+    StagedTile(64, 2, 2, 2, 0.9),
+    StagedTile(32, 4, 1, 3, 0.85),
+    StagedTile(32, 4, 2, 3),
+    StagedTile(32, 2, 2, 3),
+    StagedTile(64, 4, 1, 2),
+    StagedTile(16, 4, 1, 3),
 )
 
 
@@ -98,7 +60,7 @@ def has_tensor_cores(target: Target) -> bool:
     return target.nvidia_architecture >= FIRST_WITH_TENSOR_CORES
 
 
-def gpu_tiles(target: Target) -> tuple[GpuTile, ...]:
+def gpu_tiles(target: Target) -> tuple[StagedTile, ...]:
     """Those that the device has room for, or else the smallest."""
     local_bytes = target.usable_local_bytes or GPU_LEAST_LOCAL_BYTES
     choices = TENSOR_CORE_TILES if has_tensor_cores(target) else ()
@@ -107,5 +69,5 @@ def gpu_tiles(target: Target) -> tuple[GpuTile, ...]:
     )
 
 
-def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> GpuTile:
+def gpu_tile(target: Target, pixels: int, outputs: int, groups: int) -> StagedTile:
     return fastest_gpu_tile(target, gpu_tiles(target), pixels, outputs, groups)

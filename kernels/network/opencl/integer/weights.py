@@ -4,18 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.kernels.network.graph import ByteConvolution, Integers, Requantization
-from gatewright.kernels.network.opencl.integer.tiles import CHUNK_BYTES, STAGE_TERMS, WARP_CHANNELS
-from gatewright.kernels.network.opencl.layout import Value
-from gatewright.kernels.network.opencl.tiles import round_up
+from gatewright.kernels.network.opencl.layout import padded
 
 Weights = NDArray[np.int8]
-
-
-def padded(values: NDArray[Value], *multiples: int) -> NDArray[Value]:
-    """With zeros, until the lengths of the last axes are multiples of these."""
-    multiples = (1,) * (values.ndim - len(multiples)) + multiples
-    ends = [round_up(n, multiple) - n for n, multiple in zip(values.shape, multiples, strict=True)]
-    return np.pad(values, [(0, end) for end in ends]) if any(ends) else values
 
 
 def filter_rows(layer: ByteConvolution, merged: int) -> Weights:
@@ -61,19 +52,6 @@ def _spread(cells: NDArray[np.int16]) -> NDArray[np.int16]:
     ends = 6 * first, 6 * last
     inner = near - 4 * middle, near + 4 * middle, far + 2 * middle, far - 2 * middle
     return np.stack([ends[0], *inner, ends[1]], axis=1)
-
-
-def gpu_panels(filters: Weights, width: int) -> Weights:
-    """From (groups, outputs, depth) to (groups, panels, stages, chunks, 16), as in stages.cl."""
-    filters = padded(filters, width, STAGE_TERMS)
-    groups, outputs, depth = filters.shape
-    line_chunks = STAGE_TERMS // CHUNK_BYTES
-    stages = filters.reshape(groups, outputs // width, width, -1, STAGE_TERMS).swapaxes(2, 3)
-    chunks = stages.reshape(*stages.shape[:2], depth // STAGE_TERMS, -1, CHUNK_BYTES)
-    line, place = np.indices((width, line_chunks)).reshape(2, -1)
-    warp, (pair, item, member) = line // WARP_CHANNELS, np.unravel_index(line % 64, (8, 4, 2))
-    channel = warp * WARP_CHANNELS + 16 * item + 2 * pair + member
-    return chunks.take(channel * line_chunks + (place ^ (line >> 1 & 3)), axis=3)
 
 
 def scales(layer: ByteConvolution, bias: Integers, groups: int, width: int, lanes: int) -> Integers:

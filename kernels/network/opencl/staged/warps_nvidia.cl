@@ -1,4 +1,4 @@
-// Background copies and integer tensor cores, in PTX for compute capability 8.0 and later.
+// Background copies and loads for tensor cores, in PTX for compute capability 8.0 and later.
 
 INLINE uint local_address(local const void *pointer) { return (uint)(size_t)pointer; }
 
@@ -27,16 +27,4 @@ INLINE uint4 load_fragments(local const uint4 *chunk)
                  : "r"(local_address(chunk))
                  : "memory");
     return (uint4)(x, y, z, w);
-}
-
-// sums [16][8] + values [16][32] * weights [32][8], shared among a warp as the PTX manual says.
-INLINE int4 multiply_fragments(uint4 values, uint2 weights, int4 sums)
-{
-    int x = sums.x, y = sums.y, z = sums.z, w = sums.w;
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+r"(x), "+r"(y), "+r"(z), "+r"(w)
-                 : "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w), "r"(weights.x),
-                   "r"(weights.y));
-    return (int4)(x, y, z, w);
 }

@@ -1,6 +1,8 @@
-// One stage of a warp's product on tensor cores. multiply_portable.cl offers the same function.
+// One stage of a warp's product on tensor cores. integer/multiply_portable.cl has its twin.
 
-INLINE void multiply_stage(int sums[ITEM_PIXELS][ITEM_CHANNELS], local const uint4 *pixels,
+typedef JOIN(SUM, 4) Sums;
+
+INLINE void multiply_stage(SUM sums[ITEM_PIXELS][ITEM_CHANNELS], local const uint4 *pixels,
                            local const uint4 *channels)
 {
     UNROLLED(step, LINE_CHUNKS / 2) {
@@ -13,10 +15,10 @@ INLINE void multiply_stage(int sums[ITEM_PIXELS][ITEM_CHANNELS], local const uin
             weights[n] = load_fragments(channels + channel_slot + 16 * n * LINE_CHUNKS);
 
         UNROLLED(n, ITEM_CHANNELS / 2) UNROLLED(m, ITEM_PIXELS / 2) {
-            int *upper = &sums[2 * m][2 * n], *lower = &sums[2 * m + 1][2 * n];
-            const int4 before = (int4)(upper[0], upper[1], lower[0], lower[1]);
+            SUM *upper = &sums[2 * m][2 * n], *lower = &sums[2 * m + 1][2 * n];
+            const Sums before = (Sums)(upper[0], upper[1], lower[0], lower[1]);
             const uint2 columns = n % 2 ? weights[n / 2].hi : weights[n / 2].lo;
-            const int4 after = multiply_fragments(values[m], columns, before);
+            const Sums after = multiply_fragments(values[m], columns, before);
             upper[0] = after.x;
             upper[1] = after.y;
             lower[0] = after.z;

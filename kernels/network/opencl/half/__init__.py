@@ -1,0 +1,1 @@
+"""Networks in float16, on NVIDIA's tensor cores."""

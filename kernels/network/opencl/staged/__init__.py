@@ -1,0 +1,1 @@
+"""The GPU product that 8-bit and float16 networks share."""
