@@ -94,11 +94,8 @@ def signal_handlers_kept() -> Iterator[None]:
 
 @functools.cache
 def handles() -> list[cl.Device]:
-    with signal_handlers_kept():
-        # PoCL would start one for each of the cores, however few this process may use.
-        threads = {} if POCL_THREADS in os.environ else {POCL_THREADS: str(CPU_COUNT)}
-        with _environment(threads):
-            return _listed_devices()
+    with signal_handlers_kept(), _environment(_limiting_pocl()):
+        return _listed_devices()
 
 
 def open_context(handle: cl.Device) -> cl.Context:
@@ -178,6 +175,12 @@ def _intel_fpga_emulator(folder: Path) -> Path:
     # Left to itself, it generates wrong code for processors newer than it is.
     os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", "core-avx2")
     return folder / EMULATOR_LIBRARY
+
+
+def _limiting_pocl() -> dict[str, str]:
+    """It would start a thread for each of the machine's cores, however few this process may use."""
+    is_limited = os.sysconf("SC_NPROCESSORS_ONLN") > CPU_COUNT
+    return {POCL_THREADS: str(CPU_COUNT)} if is_limited and POCL_THREADS not in os.environ else {}
 
 
 def _adding(libraries: list[Path]) -> dict[str, str]:
