@@ -21,6 +21,11 @@ def cpu_count() -> int:
     return min(counts)
 
 
+def has_the_first_cores() -> bool:
+    """Whether this process may make full use of cores 0 to n, and of no other."""
+    return hasattr(os, "sched_getaffinity") and os.sched_getaffinity(0) == set(range(cpu_count()))
+
+
 def memory_limit() -> int:
     files = [group / name for group in _groups() for name in ("memory.max", "memory.high")]
     limits = _numbers(*files, "memory/memory.limit_in_bytes", "memory/memory.soft_limit_in_bytes")

@@ -17,12 +17,12 @@ from typing import Any
 import pyopencl as cl
 
 from gatewright.storage.errors import InputError
-from gatewright.storage.host import CPU_COUNT
+from gatewright.storage.host import CPU_COUNT, has_the_first_cores
 
 logger = logging.getLogger(__name__)
 
 POCL = "Portable Computing Language"
-POCL_THREADS = "POCL_MAX_PTHREAD_COUNT"
+POCL_THREADS, POCL_PINNING = "POCL_MAX_PTHREAD_COUNT", "POCL_AFFINITY"
 INTEL, INTEL_PACKAGE = "Intel(R) OpenCL", "intel-opencl-rt"
 XRT = "Xilinx"
 EMULATOR_VARIABLE = "GATEWRIGHT_INTEL_FPGA_EMULATOR"
@@ -94,7 +94,7 @@ def signal_handlers_kept() -> Iterator[None]:
 
 @functools.cache
 def handles() -> list[cl.Device]:
-    with signal_handlers_kept(), _environment(_limiting_pocl()):
+    with signal_handlers_kept(), _environment(_limiting_pocl() | _pinning_pocl()):
         return _listed_devices()
 
 
@@ -183,6 +183,15 @@ def _limiting_pocl() -> dict[str, str]:
     return {POCL_THREADS: str(CPU_COUNT)} if is_limited and POCL_THREADS not in os.environ else {}
 
 
+def _pinning_pocl() -> dict[str, str]:
+    """Linux often wakes two of its threads on one core, and is slow to part them.
+
+    It can only pin thread n to core n, so it needs a thread for each core, and all of those.
+    """
+    is_chosen = POCL_THREADS in os.environ or os.environ.get(POCL_PINNING)
+    return {POCL_PINNING: "1"} if has_the_first_cores() and not is_chosen else {}
+
+
 def _adding(libraries: list[Path]) -> dict[str, str]:
     known = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
     names = dict.fromkeys([*known, *(str(library.resolve()) for library in libraries)])
@@ -232,7 +241,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in settings:
+        for name in settings.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
 

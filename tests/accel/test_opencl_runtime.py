@@ -1,6 +1,7 @@
 """What an opened OpenCL device may not hide, and what it may not print."""
 
 import itertools
+import json
 import subprocess
 import sys
 import uuid
@@ -16,6 +17,7 @@ from gatewright.accel.backends.opencl.walsh import OpenCLWalsh
 from gatewright.accel.devices import list_devices
 from gatewright.kernels.logistic.known_answer import known_case
 from gatewright.storage.errors import DeviceError
+from gatewright.storage.host import CPU_COUNT, has_the_first_cores
 from support.byte_networks import byte_images, one_layer
 from support.gradients import sums_of
 from support.network_cases import open_on
@@ -98,6 +100,7 @@ import pytest
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.storage.errors import DeviceError
+from gatewright.storage.host import CPU_COUNT, has_the_first_cores
 from support.oclgrind import oclgrind_runtime
 from gatewright.kernels.network.opencl.tiles import gpu_tiles
 
@@ -157,3 +160,24 @@ def test_pocl_keeps_to_the_cores_that_its_process_may_use(pocl):
         "print(list_devices('cpu')[0].compute_units)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
+
+
+PINNED = """
+import os
+from gatewright.accel import devices
+allowed = os.sched_getaffinity(0)
+{before}
+devices.list_devices("cpu")
+masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+print(sorted(min(mask) for mask in masks if mask != allowed))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "before", ["", "devices.limit_cpu_threads(1)", "os.environ['POCL_AFFINITY'] = '0'"]
+)
+def test_pocl_pins_its_threads_only_if_it_has_one_for_every_core(pocl, before):
+    pins = not before and CPU_COUNT > 1 and has_the_first_cores()
+    printed = subprocess.check_output([sys.executable, "-c", PINNED.format(before=before)])
+    assert json.loads(printed) == (list(range(CPU_COUNT)) if pins else [])

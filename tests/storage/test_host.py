@@ -19,9 +19,12 @@ from gatewright.storage import host
 def test_the_limits_of_containers_count(monkeypatch, tmp_path, files, cores, memory):
     monkeypatch.setattr(host, "CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     unlimited = host.memory_limit()
     for name, text in (files | {"membership": "0::/job/step\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (host.cpu_count(), host.memory_limit()) == (cores, memory or unlimited)
+    assert host.has_the_first_cores() == (cores == 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(1, 9)))
+    assert not host.has_the_first_cores()

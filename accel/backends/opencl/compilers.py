@@ -80,7 +80,8 @@ class Compilers:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            # PoCL compiles on its own threads, and pinned ones would crowd the first core.
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", icd.POCL_PINNING: "0"},
         )
         self._processes.append(process)
         # An executor's threads would hold up the exit after Ctrl-C.
