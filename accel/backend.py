@@ -36,6 +36,7 @@ from gatewright.accel.engines import (
 from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns
 from gatewright.kernels.logistic.problem import Floats, Problem
+from gatewright.kernels.logistic.sample_products import SampleProducts, Singles
 from gatewright.kernels.logistic.scaling import ScaleRows
 from gatewright.kernels.network.graph import Attention, Convolution, LayerNorm, Network, Precision
 from gatewright.storage.errors import DeviceError, InputError
@@ -154,6 +155,9 @@ class Tuning:
 class Accelerator:
     """An opened device. It neither survives `fork` nor can be pickled."""
 
+    takes_sample = False
+    """Whether it does a large preconditioner's arithmetic sooner than the host's BLAS."""
+
     def __init__(self, device: Device, cores: int = 1) -> None:
         self.device = device
         self.cores = cores
@@ -197,6 +201,10 @@ class Accelerator:
         if measure is None or checks.columns_check(measure, dtype, weighted).require(self.device):
             return measure_columns
         return measure
+
+    def open_sample(self, values: Singles) -> SampleProducts:
+        """A back end that has kernels for these products overrides it."""
+        return SampleProducts(values)
 
     def open_network(
         self,

@@ -31,6 +31,7 @@ from gatewright.kernels.logistic.folds import classes_of
 from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns, tile_rows
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.logistic.reference import curvature, logits, loss_and_gradient
+from gatewright.kernels.logistic.sample_products import Matrices, SampleProducts, Singles
 from gatewright.kernels.logistic.scaling import ScaleRows, Scaling, UnscaledRows
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.kernels.network import known_answer as known_networks
@@ -45,6 +46,7 @@ FLOAT_NETWORK_TOLERANCE = 1e-4
 HALF_NETWORK_TOLERANCE = 3e-3
 WALSH_TOLERANCE = 1e-6
 COLUMNS_TOLERANCE = 1e-14
+SAMPLE_TOLERANCE = 1e-5
 NETWORK_MEMORY_BYTES = 256 << 20
 SPOT_CHECKED_ROWS = 8
 REMEDY = f"Update its driver, or choose another {setting('device')}."
@@ -272,6 +274,25 @@ def scaling_check(scale: ScaleRows, dtype: np.dtype[Any]) -> Check:
     expected[: shape[0], : shape[1]] = scaling.rounded(stored)
     compute = partial(scale, UnscaledRows(stored, scaling), padded)
     return array_check("row scaling", f"{shape[0]} x {shape[1]} {dtype}", 0, expected, compute)
+
+
+def sample_checks(open_sample: Callable[[Singles], SampleProducts]) -> Iterator[Check]:
+    """Of three tiles of columns, the last one short, with one column left out."""
+    random, rows, width, outputs = np.random.default_rng(0), 403, 131, 2
+    values = random.standard_normal((rows, width), np.float32)
+    weights, floors = random.random((outputs, rows), np.float32), random.random((outputs, width))
+    floors[:, 70], vectors = np.inf, random.standard_normal((outputs, width), np.float32)
+    cross = np.tril(random.standard_normal((width, width), np.float32), -1)
+    matrices = Matrices(outputs, weights, floors, cross + cross.T)
+    work: dict[str, Callable[[SampleProducts], NDArray[Any]]] = {
+        "sample's scores": lambda sample: sample.scores(vectors),
+        "sample's column sums": lambda sample: sample.column_sums(weights, False),
+        "preconditioner": lambda sample: sample.inverses(matrices).times(vectors),
+    }
+    reference, own = SampleProducts(values), open_sample(values)
+    for kernel, compute in work.items():
+        known = compute(reference), partial(compute, own)
+        yield array_check(kernel, f"{rows} x {width}, {outputs} outputs", SAMPLE_TOLERANCE, *known)
 
 
 def spot_checked(score: DenseScorer, parameters: Floats, device: object) -> Scorer:

@@ -12,6 +12,7 @@ from gatewright.kernels.logistic.exact_sums import Sums, joined_sums
 from gatewright.kernels.logistic.folds import chosen_rows, folds_of
 from gatewright.kernels.logistic.problem import Problem, Rows
 from gatewright.kernels.logistic.sparse_rows import Matrix
+from gatewright.kernels.logistic.speculation import MomentumStep
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.storage.errors import InputError, RunError
@@ -47,6 +48,8 @@ class GradientEngine(Protocol):
     """What the user should know of how it takes these rows."""
     scales_rows: bool = False
     """Whether `load` takes `UnscaledRows` as values."""
+    head_start: float = 0.0
+    """The seconds for which its last pass had been running when it was asked for."""
     configuration: str
     """Names the kernel and its tiles. Equal configurations give equal bits."""
 
@@ -61,6 +64,12 @@ class GradientEngine(Protocol):
 
     def sums(self, handles: Sequence[Any], parameters: Floats64) -> Sums:
         """The exact sums of loss and gradient over the rows behind `handles`."""
+
+    def speculative_sums(
+        self, step: MomentumStep, handles: Sequence[Any], parameters: Floats64
+    ) -> Sums:
+        """The same, from an engine that may also start the pass which this step would lead to."""
+        return self.sums(handles, parameters)
 
     def curvature_sums(self, handles: Sequence[Any], parameters: Floats64) -> Sums:
         """The curvature of `problem.single`, in place of the gradient. Its loss means nothing."""

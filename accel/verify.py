@@ -76,6 +76,8 @@ def _gradients(opened: Accelerator) -> Iterator[Check]:
         like = like.side_by_side(folds, penalties=1) if folds else like
         open_sparse = partial(opened.open_folds if folds else opened.open_gradient, tilings={})
         yield from checks.sparse_checks(open_sparse, like, 2003)
+    if opened.takes_sample:
+        yield from checks.sample_checks(opened.open_sample)
 
 
 def _scores(opened: Accelerator) -> Iterator[Check]:

@@ -84,6 +84,7 @@ class BoundDevice:
             socket.gethostname(),
             self.warnings,
             device.is_worth_polling,
+            self.accelerator.takes_sample,
         )
 
 

@@ -21,6 +21,7 @@ from gatewright.kernels.logistic.folds import with_folds
 from gatewright.kernels.logistic.preparation import Preparation, Prepared, Sample
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.logistic.sparse_surveys import of_shard
+from gatewright.kernels.logistic.speculation import MomentumStep
 from gatewright.kernels.logistic.surveys import Answer, StoredShard
 from gatewright.kernels.logistic.touched import Touched, mark_touched
 from gatewright.storage.errors import GatewrightError, InputError
@@ -190,9 +191,18 @@ class GradientTask:
         asked = {index: samples[index] for index in to_sample}
         return Holding(asked, self._loading_seconds, self._streamed, self._touched)
 
-    def sums(self, parameters: Floats, touched: Touched | None = None) -> Partial:
-        """Of one model, on all rows. `touched` are the parameters' columns, if not its own."""
-        return self._pass(self._single_sums, parameters, touched)
+    def sums(
+        self, parameters: Floats, touched: Touched | None = None, step: MomentumStep | None = None
+    ) -> Partial:
+        """Of one model, on all rows. `touched` are the parameters' columns, if not its own.
+
+        The only worker of a job may be told the `step` that will follow.
+        """
+        if step is None or self._streamed or self._engine.problem.folds:
+            return self._pass(self._single_sums, parameters, touched)
+        return self._pass(
+            functools.partial(self._engine.speculative_sums, step), parameters, touched
+        )
 
     def fold_sums(self, parameters: Floats, touched: Touched | None = None) -> Partial:
         return self._pass(self._engine.sums, parameters, touched)
@@ -261,7 +271,7 @@ class GradientTask:
         between = time.perf_counter()
         for shard in self._each(self._prepare, self._streamed):
             sums += add_up(self._load(shard.rows), parameters)
-        timing = Timing(between - started, time.perf_counter() - between)
+        timing = Timing(between - started + self._engine.head_start, time.perf_counter() - between)
         return Partial(touched.narrowed_sums(sums, len(parameters)), {}, [timing])
 
     def _make_room(self, wanted: set[int]) -> list[int]:

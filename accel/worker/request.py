@@ -30,3 +30,4 @@ class DeviceSummary:
     host: str
     warnings: tuple[str, ...] = ()
     is_worth_polling: bool = False
+    takes_sample: bool = False

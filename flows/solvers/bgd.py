@@ -62,19 +62,20 @@ class Bgd:
     def advance(self, state: BgdState, value: float, gradient: Floats) -> BgdState:
         objective = self._objective
         new = state.successor()
-        if math.isinf(value) or not np.isfinite(gradient).all():
+        slopes = np.abs(objective.basis.of_rows(gradient)).max(axis=0)
+        new.gradient_size = float((slopes / objective.spreads).max())
+        if math.isinf(value) or not np.isfinite(slopes).all():
             raise DivergedError(f"Training diverged at iteration {new.iteration}. {ADVICE}")
         new.point, new.value = state.trial, value
-        new.gradient_size = float(
-            np.abs(objective.basis.of_rows(gradient) / objective.spreads).max()
-        )
         # The full test is costly, so it waits until this plain one passes.
         may_be_done = self._tol > 0 and new.gradient_size <= self._tol
         if may_be_done and new.iteration >= new.next_test:
             new.next_test = 1.1 * new.iteration
             if self._is_done(new, gradient):
                 new.stop = "tolerance"
-        step = self._learning_rate * objective.gradient_in_given_units(gradient)
-        new.velocity = velocity = self._momentum * state.velocity + step
-        new.trial = new.point - objective.from_given_units(velocity)
+        new.velocity = velocity = objective.gradient_in_given_units(gradient)
+        velocity *= self._learning_rate
+        velocity += self._momentum * state.velocity
+        move = objective.from_given_units(velocity)
+        new.trial = np.subtract(new.point, move, out=move)
         return new

@@ -6,6 +6,7 @@ pieces, each of which is one thread's.
 
 import functools
 import operator
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,9 @@ Result = TypeVar("Result")
 GRAM_PIECES = 8
 # Fewer than this are done sooner than threads start.
 GRAM_PRODUCTS = 1 << 28
+# A call on fewer values ends before the interpreter has changed threads.
+PIECE_VALUES = 1 << 19
+THREAD_NAME = "gatewright-blas"
 
 _lock = threading.Lock()
 _users = 0
@@ -46,8 +50,10 @@ def one_blas_thread() -> Iterator[None]:
     finally:
         with _lock:
             _users -= 1
-            for library, threads in _usual_threads if _users == 0 else ():
-                _set_threads(library, threads)
+            if _users == 0:
+                _threads.cache_clear()
+                for library, threads in _usual_threads:
+                    _set_threads(library, threads)
 
 
 def on_one_thread(work: Callable[..., Result], *given: Any) -> Result:
@@ -56,14 +62,19 @@ def on_one_thread(work: Callable[..., Result], *given: Any) -> Result:
         return work(*given)
 
 
-def blas_threads() -> ThreadPoolExecutor:
-    """They end when it is closed or dropped."""
-    return ThreadPoolExecutor(CPU_COUNT, initializer=_pin_this_thread)
-
-
 def on_threads(work: Callable[[Any], Result], pieces: Iterable[Any]) -> list[Result]:
-    with blas_threads() as threads:
-        return list(threads.map(work, pieces))
+    """A piece's own pieces stay on its thread: it must not wait for one that never comes free."""
+    pieces = list(pieces)
+    if len(pieces) == 1 or threading.current_thread().name.startswith(THREAD_NAME):
+        return list(map(work, pieces))
+    with one_blas_thread():
+        return list(_threads().map(work, pieces))
+
+
+def on_rows(work: Callable[[slice], Result], values: Matrix) -> list[Result]:
+    """For each piece of the rows."""
+    step = max(1, PIECE_VALUES // values.shape[1])
+    return on_threads(work, (slice(start, start + step) for start in range(0, len(values), step)))
 
 
 def weighted_gram(values: Matrix, weights: Matrix, precision: type[np.floating]) -> Matrix:
@@ -82,6 +93,15 @@ def shared_gram(values: Matrix, weights: Matrix, precision: type[np.floating]) -
     pieces = zip(*(np.array_split(whole, GRAM_PIECES) for whole in (values, weights)), strict=True)
     grams = on_threads(lambda piece: weighted_gram(piece[0], piece[1], precision), pieces)
     return functools.reduce(operator.iadd, grams)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Starting them takes longer than most pieces do, so they last as long as the limit."""
+    return ThreadPoolExecutor(CPU_COUNT, THREAD_NAME, _pin_this_thread)
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 @functools.lru_cache(maxsize=1)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 from scipy.linalg.lapack import dpstrf
 
-from gatewright.flows.solvers.blas import shared_gram
+from gatewright.flows.solvers.blas import Matrix, on_rows, shared_gram
 from gatewright.flows.solvers.curvature import Curvature
 from gatewright.flows.solvers.objective import Objective
 from gatewright.kernels.logistic import surveys
@@ -100,11 +100,16 @@ def _weightings(
         settled = order[np.cumsum(weights[order]) < SETTLED_SHARE * weights.sum()]
         unsettled, values = weights.copy(), curvature.values
         unsettled[settled] = 0
-        squares = np.einsum("i,ij,ij->j", unsettled, values, values)
+        squares = _squares(values, unsettled)
         yield view, unsettled, squares
-        masks = np.einsum("i,ij,ij->j", weights[settled], values[settled], values[settled])
+        masks = _squares(values[settled], weights[settled])
         if np.any((masks > squares) & curvature.objective.wild):
             yield view, weights, squares + masks
+
+
+def _squares(values: Matrix, weights: Floats) -> Floats:
+    parts = on_rows(lambda rows: weights[rows] @ np.square(values[rows], dtype=float), values)
+    return sum(parts, np.zeros(values.shape[1]))
 
 
 def _flat_combinations(curvature: Curvature, weights: Floats, squares: Floats) -> Regression | None:
@@ -168,7 +173,8 @@ def _regress(
     """Those of `columns` that a Cholesky factorisation with pivoting leaves over."""
     if len(columns) < 2:
         return None
-    values, weights = rows[:, columns], weights / weights.sum()
+    values, weights = np.empty((len(rows), len(columns))), weights / weights.sum()
+    on_rows(lambda own: rows[own].take(columns, 1, values[own], "clip"), values)
     gram = shared_gram(values, weights, np.float64)
     units = 1 / np.sqrt(gram.diagonal())
     units[0] *= 1 + has_intercept  # makes it the first pivot

@@ -6,17 +6,18 @@ works with devices that return nothing but gradients.
 
 import copy
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from gatewright.flows.solvers.blas import shared_gram
+from gatewright.flows.solvers.blas import Matrix, on_rows, shared_gram
 from gatewright.flows.solvers.objective import Objective
 from gatewright.kernels.logistic import reference
 from gatewright.kernels.logistic.folds import classes_of, folds_of
 from gatewright.kernels.logistic.preparation import Sample
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.sample_products import SampleProducts
 
 # Rows that were not drawn may be curved where the drawn ones are flat. Each drawn row therefore
 # counts this share of its class's mean curvature besides its own.
@@ -24,10 +25,16 @@ UNSEEN_SHARE = 0.02
 STALE_CHANGE = 0.25
 LOSS_ROUNDING = 1e-14
 SHORTEST_REACH_BITS, BISECTIONS = 60.0, 16
+# A secant has found the minimum if it leaves less than this share of the slope.
+SECANTS, LEVEL_SHARE = 6, 1e-3
+# With fewer products than this in a matrix or in the scores, the calls outweigh a device's speed.
+DEVICE_PRODUCTS = 1 << 30
+# No memory budget counts a device's copy of the sample, or its scores.
+MOST_DEVICE_SIDE = 2049
 
 
 class RowCurvature(NamedTuple):
-    """Each of shape (sample rows, outputs)."""
+    """Each of shape (sample rows, outputs), in Fortran order for quick sums over the outputs."""
 
     probabilities: Floats
     variances: Floats
@@ -44,25 +51,33 @@ class Curvature:
         assert outliers.weights is not None
         labels = np.concatenate([outliers.labels, drawn.labels])
         self.labels, self._folds = classes_of(labels), folds_of(labels)
-        self.stored = np.concatenate([outliers.values, drawn.values])
+        self.stored: Any = drawn.values
         """The outliers and then the drawn rows."""
+        if len(outliers.labels):
+            self.stored = np.concatenate([outliers.values, drawn.values])
         self._outliers = objective.preparation.exact(outliers.values) * objective.varies
-        self.values = np.ones((len(self.labels), len(objective.varies)), np.float32)
+        self.values = np.empty((len(self.labels), len(objective.varies)), np.float32)
         """As the devices have them, with a last column of ones."""
-        self.values[:, :-1] = objective.preparation.rounded(self.stored)
-        self.values[:, ~objective.varies] = 0
+        self._standardise(self.values)
+        self.products, self.is_on_device = SampleProducts(self.values), False
         chances = np.concatenate([np.ones(len(outliers.labels)), sample.chances])
         weights = np.concatenate([outliers.weights, drawn.weights])
         self.weights: Floats = weights / chances / objective.rows
         """The share of the data that each row stands for."""
         self.unseen: Floats = UNSEEN_SHARE * self.weights * (1 - chances)
         self._wild_values = self.values[:, objective.wild].astype(float)
-        problem = objective.problem
-        self._is_label = self.labels[:, None] == np.arange(problem.outputs) + problem.first_class
+        self._is_label = reference.label_marks(self.labels, objective.problem.outputs, order="F")
         self._latest: tuple[bytes, RowCurvature] | None = None
         self._unseen_gram = functools.cache(
             functools.partial(shared_gram, self.values, self.unseen, np.float32)
         )
+
+    def _standardise(self, into: Matrix) -> None:
+        def fill(rows: slice) -> None:
+            into[rows] = self.objective.preparation.exact(self.stored[rows])
+            into[rows, self.objective.fixed] = 0
+
+        on_rows(fill, into)
 
     def with_penalty(self, l2: float, l1: float) -> Self:
         other = copy.copy(self)
@@ -76,10 +91,14 @@ class Curvature:
         return other
 
     @property
+    def suits_a_device(self) -> bool:
+        side = max(self.objective.problem.shape)
+        return side <= MOST_DEVICE_SIDE and self.values.size * side >= DEVICE_PRODUCTS
+
+    @property
     def exact_values(self) -> Floats:
-        rows = self.objective.preparation.exact(self.stored)
-        rows[:, ~self.objective.varies] = 0
-        return rows
+        self._standardise(exact := np.empty(self.values.shape))
+        return exact
 
     @property
     def unseen_gram(self) -> npt.NDArray[np.float32]:
@@ -119,8 +138,18 @@ class Curvature:
         # The sample's loss is tilted until it starts with the true slope.
         first_loss, first_slope = sampled(0)
         level = first_slope - slope
-        if not slope < 0 or sampled(1)[0] <= first_loss + level + LOSS_ROUNDING * first_loss:
+        last_loss, last_slope = sampled(1)
+        if not slope < 0 or last_loss <= first_loss + level + LOSS_ROUNDING * first_loss:
             return 1.0
+        # Without a wall, a few secants find the minimum.
+        before, length, rise, excess = 0.0, 1.0, last_slope - first_slope, last_slope - level
+        for _ in range(SECANTS):
+            if not (rise and 0 < (ahead := length - excess * (length - before) / rise) < 1):
+                break
+            there = sampled(ahead)[1] - level
+            if abs(there) <= -LEVEL_SHARE * slope:
+                return ahead
+            before, length, rise, excess = length, ahead, there - excess, there
         low, high = -SHORTEST_REACH_BITS, 0.0
         for _ in range(BISECTIONS):
             middle = (low + high) / 2
@@ -129,7 +158,7 @@ class Curvature:
 
     def _scores(self, parameters: Floats) -> Floats:
         parameters = self.objective.basis.of_parameters(parameters)
-        scores = (self.values @ parameters.T.astype(np.float32)).astype(float)
+        scores = self.products.scores(parameters.astype(np.float32)).T.astype(float, order="F")
         if len(self._outliers):
             scores[: len(self._outliers)] = self._outliers @ parameters.T
         return scores

@@ -171,7 +171,8 @@ class Descent(ABC, Generic[Own]):
         """Accept the trial or not, and set the next."""
 
     def moved(self, origin: Floats, slope: Floats, displacement: Floats) -> Floats:
-        result = origin + displacement
+        """It writes into `displacement`."""
+        result = np.add(origin, displacement, out=displacement)
         if self.objective.has_l1:
             side = np.where(origin == 0, -np.sign(slope), np.sign(origin))
             result[:, :-1] *= (np.sign(result) == side)[:, :-1]
@@ -253,10 +254,11 @@ class Descent(ABC, Generic[Own]):
 
     def _takes_newton_steps(self, state: Own) -> bool:
         """Whether the true Hessian of all rows costs less than the passes that it saves."""
-        if self._shared or state.working_set is not None or self._curvature.unseen.any():
+        if self._shared or state.working_set is not None:
             return False
         own = self.preconditioner(state)
-        return own.is_whole and own.operations <= NEWTON_OPERATIONS
+        is_cheap = own.is_whole and own.operations <= NEWTON_OPERATIONS
+        return is_cheap and not self._curvature.unseen.any()
 
     def _looks_done(self, state: Own) -> bool:
         if self._tol == 0 or state.gradient_size > self._tol:
@@ -267,11 +269,9 @@ class Descent(ABC, Generic[Own]):
         return proven_size(self.preconditioner(state), state, state.gradient, state.gradient_size)
 
     def _measure(self, state: Own) -> None:
-        gradient = state.gradient
-        scaled = state.scaled = self.preconditioner(state).scaled(state.point, gradient)
-        state.gradient_size = self.preconditioner(state).gradient_size(
-            state.point, gradient, scaled
-        )
+        own, given = self.preconditioner(state), (state.point, state.gradient)
+        state.scaled = own.scaled(*given)
+        state.gradient_size = own.gradient_size(*given, state.scaled)
 
     def _awaits_zeros(self, state: Own) -> bool:
         """Whether another step would set a coefficient to exactly 0."""

@@ -8,8 +8,13 @@ import numpy as np
 import numpy.typing as npt
 from scipy.linalg import get_lapack_funcs
 
-from gatewright.flows.solvers.blas import blas_threads
+from gatewright.flows.solvers.blas import on_threads
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.sample_products import (
+    LARGEST_RIDGE,
+    RIDGE_GROWTH,
+    RIDGE_ROUNDINGS,
+)
 
 Matrix = npt.NDArray[Any]
 
@@ -33,12 +38,12 @@ class Inverse:
         matrix *= units
         matrix *= units[:, None]
         factorise = get_lapack_funcs("potrf", [matrix])
-        ridge = 100 * float(np.finfo(matrix.dtype).eps)
+        ridge = RIDGE_ROUNDINGS * float(np.finfo(matrix.dtype).eps)
         failed = True
-        while failed and ridge < 1e3:
+        while failed and ridge < LARGEST_RIDGE:
             np.fill_diagonal(matrix, 1 + ridge)
             factor, failed = factorise(matrix.T, lower=True)
-            ridge *= 30
+            ridge *= RIDGE_GROWTH
         self.panels = list(_inverted_panels(factor))
 
     def times(self, rows: Floats) -> Floats:
@@ -52,7 +57,6 @@ class Inverses:
     def __init__(self, inverses: Sequence[Inverse]) -> None:
         values = len(inverses) * sum(panel.size for panel in inverses[0].panels)
         count = min(STACKS, len(inverses)) if values >= THREADED_VALUES else 1
-        self._map = blas_threads().map if count > 1 else map
         self._units, self._panels = [], []
         for members in np.array_split(np.array(inverses), count):
             self._units.append(np.stack([member.units[None] for member in members]))
@@ -62,7 +66,8 @@ class Inverses:
     def times(self, rows: Floats) -> Floats:
         """Apply each inverse to its own row."""
         stacks = np.array_split(rows[:, None], len(self._units))
-        return np.concatenate(list(self._map(_applied, stacks, self._units, self._panels)))[:, 0]
+        given = zip(stacks, self._units, self._panels, strict=True)
+        return np.concatenate(on_threads(lambda own: _applied(*own), given))[:, 0]
 
 
 def _applied(rows: Floats, units: Floats, panels: list[Matrix]) -> Floats:

@@ -60,6 +60,7 @@ def minimise(
             continue
         if is_over:
             return replace(state, stop=state.stop or "iterations")
-        state = solver.advance(state, *corrected(rows, state, state.trial))
+        ahead = solver.ordinary_step(state) if isinstance(state, MomentumState) else None
+        state = solver.advance(state, *corrected(rows, state, state.trial, ahead))
         state.is_rounded = rows.is_rounded
         record(state)

@@ -7,6 +7,8 @@ The momentum is Polak and Ribiere's, which falls to 0, a restart, when successiv
 being orthogonal. A pass evaluates a guess at the step. Where the objective was a parabola along
 it, the origin moves to the parabola's minimum and its gradient is interpolated, not evaluated.
 On a quadratic this is the conjugate gradient method, at one pass an iteration.
+
+`kernels/logistic/speculation.cl` repeats the ordinary step. If the two differ, GPUs get slower.
 """
 
 import math
@@ -17,9 +19,11 @@ import numpy as np
 from gatewright.flows.solvers.descent import VALUE_NOISE, Descent, DescentState, Line
 from gatewright.flows.solvers.state import dot, unset
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.speculation import MomentumStep
 
 # Interpolating further than twice the step would amplify the error of earlier interpolations.
 SHORTEST, LONGEST = 0.25, 2.0
+LARGEST_STEP = 1e6
 
 
 @dataclass
@@ -44,10 +48,10 @@ class Momentum(Descent[MomentumState]):
     def step(self, state: MomentumState, value: float, gradient: Floats) -> None:
         origin, trial = state.origin, state.trial
         line = self.line(origin, state.origin_gradient, trial, gradient)
-        from_point = np.array_equal(origin, state.point)
         # The objective is convex, so a step that still ends downhill has descended.
         descended = math.isfinite(line.end_slope) and (
-            self.has_descended(state, value, line) or (from_point and line.end_slope <= 0)
+            self.has_descended(state, value, line)
+            or (line.end_slope <= 0 and np.array_equal(origin, state.point))
         )
         length = min(line.best_length, LONGEST)
         target = _between(origin, trial, length)
@@ -75,6 +79,20 @@ class Momentum(Descent[MomentumState]):
             state.step *= max(length, 0.5)
             self._aim(state, trial, value, gradient, state.scaled)
 
+    def ordinary_step(self, state: MomentumState) -> MomentumStep | None:
+        """The coming step, if it is likely to be the kind that this process's device can guess."""
+        objective = self.objective
+        if state.is_fresh or state.corrections or state.iteration + 1 >= state.next_refresh:
+            return None
+        own = self.preconditioner(state)
+        inverses = own.inverses and own.inverses.local
+        if not inverses or objective.basis or objective.problem.row_type != "float32":
+            return None
+        vectors = state.trial, state.origin, state.origin_gradient, state.origin_scaled
+        columns = objective.l2, objective.varies / objective.rows
+        scalars = state.energy, state.step, LONGEST, LARGEST_STEP, own.averaging[0]
+        return MomentumStep(*vectors, state.velocity, *columns, own.factors, *scalars, inverses)
+
     def _is_parabola(self, state: MomentumState, line: Line, value: float) -> bool:
         change = value - state.origin_value
         if line.start_slope >= 0 or line.best_length < SHORTEST or math.isinf(value):
@@ -82,8 +100,8 @@ class Momentum(Descent[MomentumState]):
         if math.isnan(change):
             return line.best_length > 2 / 3
         predicted = (line.start_slope + line.end_slope) / 2
-        noise = VALUE_NOISE * value + self.cancellation_noise(state)
-        return abs(change - predicted) <= -0.1 * line.start_slope + noise
+        excess = abs(change - predicted) + 0.1 * line.start_slope - VALUE_NOISE * value
+        return excess <= 0 or excess <= self.cancellation_noise(state)  # which is seldom needed
 
     def _aim(
         self,
@@ -95,18 +113,21 @@ class Momentum(Descent[MomentumState]):
         has_velocity: bool = True,
     ) -> None:
         """Update the velocity at a new origin, and set the trial along it."""
-        proximal = self.preconditioner(state).proximal
-        slope = self.preconditioner(state).slope_along(origin, gradient, scaled)
+        preconditioner = self.preconditioner(state)
+        proximal = preconditioner.proximal
+        slope = preconditioner.slope_along(origin, gradient, scaled)
         energy = dot(slope, scaled)
-        velocity = -scaled
+        velocity = None
         if has_velocity and state.energy > 0:
             momentum = (energy - dot(slope, state.origin_scaled)) / state.energy
             carried = max(0.0, momentum) * state.velocity
             if self.objective.has_l1 and not proximal:
                 carried *= origin != 0
             if dot(slope, carried) < energy / 2:
-                velocity += carried
-        step = min(state.step, 1e6)
+                velocity = np.subtract(carried, scaled, out=carried)
+        if velocity is None:
+            velocity = -scaled
+        step = min(state.step, LARGEST_STEP)
         if proximal:
             state.trial = self.moved_proximally(proximal, origin, gradient, step, velocity + scaled)
             velocity = (state.trial - origin) / step

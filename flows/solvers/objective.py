@@ -72,6 +72,7 @@ class Objective:
         variation = deviation if settings.fit_intercept else distance
         self.varies: npt.NDArray[np.bool_] = np.append(variation > 0, settings.fit_intercept)
         """False for what stays 0: a constant column's coefficient, or an unwanted intercept."""
+        self.fixed: Columns = np.flatnonzero(~self.varies)
         reach = np.maximum(statistics.maximum - self._centre, self._centre - statistics.minimum)
         # A power of two divides exactly; no less than the distance, it bounds the gradient.
         safe = np.where(self.varies[:-1], distance, np.maximum(reach, 1))
@@ -183,8 +184,9 @@ class Objective:
         rarity = 1 / (classes * np.maximum(self.class_shares, 1e-30))
         return np.asarray(sample_rows / self.rows * (0.75 + 0.25 * rarity))
 
-    def penalty(self, parameters: Floats) -> float:
-        ridge = 0.5 * (np.einsum("kj,kj->j", parameters, parameters) * self.l2).sum()
+    def penalty(self, parameters: Floats, pull: Floats | None = None) -> float:
+        """`pull` is the L2 term's gradient, if that is at hand."""
+        ridge = 0.5 * np.vdot(self.l2 * parameters if pull is None else pull, parameters)
         return float(ridge + (np.sum(self.l1 * np.abs(parameters)) if self.has_l1 else 0))
 
     def slope(self, parameters: Floats, gradient: Floats) -> Floats:
@@ -202,20 +204,26 @@ class Objective:
     def from_sums(
         self, parameters: Floats, loss: float, gradient: Floats, outliers: Rows | None = None
     ) -> tuple[float, Floats]:
-        """The objective, and the gradient of all but its L1 term, from the devices' sums."""
+        """The objective, and the gradient of all but its L1 term, from the devices' sums.
+
+        It may write into `gradient`.
+        """
         if outliers is not None and len(outliers.labels):
             stand_ins = outliers._replace(values=np.zeros_like(outliers.values))
             in_basis = self.basis.of_parameters(parameters)
             for sign, rows in ((1, outliers), (-1, stand_ins)):
                 own = reference.loss_and_gradient(rows, in_basis, self.problem.link)
                 loss, gradient = loss + sign * own[0], gradient + sign * own[1]
-        gradient = self.basis.original_rows(gradient * (1 / self.rows))
+        gradient *= 1 / self.rows
+        gradient = self.basis.original_rows(gradient)
         if self.problem.row_type == "uint8":
             gradient[:, :-1] -= gradient[:, -1:] * self._centre
             gradient[:, :-1] /= self._scale
-        gradient[:, ~self.varies] = 0
-        gradient += self.l2 * parameters
-        return loss / self.rows + self.penalty(parameters), gradient
+        if len(self.fixed):
+            gradient[:, self.fixed] = 0
+        pull = self.l2 * parameters
+        gradient += pull
+        return loss / self.rows + self.penalty(parameters, pull), gradient
 
     def to_given_units(self, parameters: Floats) -> Floats:
         """Parameters for the features as the user gave them, after `divide_by`."""
@@ -224,13 +232,22 @@ class Objective:
         return given
 
     def from_given_units(self, given: Floats) -> Floats:
-        coefficients = given[:, :-1] / self._divide_by
-        intercepts = given[:, -1] + np.einsum("kj,j->k", coefficients, self._centre)
-        return np.column_stack([coefficients * self._scale, intercepts]) * self.varies
+        factors, offsets = self._given_columns
+        parameters = given * factors
+        parameters[:, -1] += np.einsum("kj,j->k", given, offsets)
+        return parameters
 
     def gradient_in_given_units(self, gradient: Floats) -> Floats:
-        coefficients = gradient[:, :-1] * self._scale + gradient[:, -1:] * self._centre
-        return np.column_stack([coefficients / self._divide_by, gradient[:, -1]]) * self.varies
+        factors, offsets = self._given_columns
+        given = gradient * factors
+        given += gradient[:, -1:] * (offsets * self.varies)
+        return given
+
+    @functools.cached_property
+    def _given_columns(self) -> tuple[Floats, Floats]:
+        """A given column is a standardised one times a factor, plus an offset."""
+        factors = np.append(self._scale / self._divide_by, 1) * self.varies
+        return factors, np.append(self._centre / self._divide_by, 0)
 
     def _for_stored_rows(self, parameters: Floats) -> Floats:
         stored: Floats = parameters / np.append(self._scale, 1)

@@ -22,6 +22,7 @@ from gatewright.flows.solvers.lasso import Proximal, Quadratic, RootQuadratic
 from gatewright.flows.solvers.objective import Objective
 from gatewright.kernels.logistic.basis import Basis, Columns
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.sample_products import GramInverses, Matrices
 
 Solve = Callable[[Floats], Floats]
 
@@ -86,6 +87,8 @@ class Preconditioner:
         self._class_means: Floats = self.rows.variances.sum(axis=0) + LEAST_CURVATURE
         self._centres_classes = objective.problem.link == "softmax" and not objective.has_l1
         outputs, width = objective.problem.shape
+        self.averaging = np.full(outputs, self._centres_classes / outputs)
+        """Gives the mean over the classes that `solve` takes off."""
         sample_rows = len(curvature.values)
 
         coupled = self._coupled_columns()
@@ -93,6 +96,9 @@ class Preconditioner:
         is_separable = objective.problem.link == "sigmoid" and len(coupled) == 0
         self._parts: list[tuple[Columns, Solve]] = []
         self._solve_all: Solve | None = None
+        self.inverses: GramInverses | None = None
+        """A device's, if they cover every column. `solve` multiplies their results by `factors`."""
+        self.factors = np.ones(outputs)
         self.operations = sample_rows * (len(coupled) * outputs) ** 2
         """Roughly what building another would cost."""
         self.is_whole = len(rest) == 0 or working_set is not None
@@ -139,7 +145,7 @@ class Preconditioner:
     def solve(self, gradient: Floats) -> Floats:
         # A softmax is flat along a shift of all its classes, and the ridge optimum has none.
         if self._centres_classes:
-            gradient = gradient - gradient.mean(axis=0)
+            gradient = gradient - self.averaging @ gradient
         gradient = self._basis.of_rows(gradient)
         if self._solve_all is not None:
             result = self._solve_all(gradient)
@@ -148,7 +154,7 @@ class Preconditioner:
             for columns, solve in self._parts:
                 result[:, columns] = solve(gradient[:, columns])
         if self._centres_classes:
-            result -= result.mean(axis=0)
+            result -= self.averaging @ result
         return self._basis.original_parameters(result)
 
     def scaled(self, parameters: Floats, gradient: Floats) -> Floats:
@@ -172,7 +178,8 @@ class Preconditioner:
     def column_means(self) -> Floats:
         """For each output, where its curvature is centred."""
         shares = (self.rows.variances / self._class_means).astype(np.float32)
-        return self.objective.basis.original_rows((shares.T @ self._curvature.values).astype(float))
+        means = self._curvature.products.column_sums(shares.T, False)
+        return self.objective.basis.original_rows(means.astype(float))
 
     def _proximal(self, coupled: Columns, rest: Columns) -> Proximal:
         outputs, width = self.objective.problem.shape
@@ -245,7 +252,7 @@ class Preconditioner:
         if len(self._class_means) == 1:
             return True
         weights = (self._row_weights() / self._class_means).astype(np.float32)
-        squares = (weights.T @ np.square(self._curvature.values))[:, columns]
+        squares = self._curvature.products.column_sums(weights.T, True)[:, columns]
         diagonals = squares + self._floor(columns, 1, RIDGE["float32"])
         return bool(np.mean(np.log(diagonals / diagonals.mean(axis=0)) ** 2) > ALIKE**2)
 
@@ -264,9 +271,8 @@ class Preconditioner:
         outputs, size = len(self._class_means), len(columns)
         hessian = np.zeros((outputs * size, outputs * size))
         if self.objective.problem.link == "softmax":
-            spread_out = (self.rows.probabilities[:, :, None] * values[:, None, :]).reshape(
-                len(values), -1
-            )
+            shares = self.rows.probabilities[:, :, None]
+            spread_out = np.multiply(shares, values[:, None, :], order="C").reshape(len(values), -1)
             hessian -= shared_gram(spread_out, self._curvature.weights, np.float64)
         for output, weights in enumerate(self._row_weights().T):
             own = slice(output * size, (output + 1) * size)
@@ -285,23 +291,57 @@ class Preconditioner:
         """A matrix, and what to add to its diagonal."""
         curvature = self._curvature
         mean = variances.sum() + LEAST_CURVATURE
-        is_flat = (variances < FLAT_ROW * mean * curvature.weights) & (curvature.unseen > 0)
-        hessian = gram(curvature.values, np.where(is_flat, 0, variances), np.float32)
+        hessian = gram(curvature.values, self._without_flat_rows(variances, mean), np.float32)
         hessian += np.float32(mean) * curvature.unseen_gram
         if len(columns) < len(hessian):
             hessian = hessian[np.ix_(columns, columns)]
         self.objective.add_cross_ridge(hessian, columns)
         return hessian, self._floor(columns, mean, RIDGE["float32"])
 
+    def _without_flat_rows(self, variances: Floats, means: Floats | float) -> Floats:
+        curvature = self._curvature
+        is_flat = (variances < FLAT_ROW * means * curvature.weights) & (curvature.unseen > 0)
+        return np.where(is_flat, 0, variances)
+
+    def _on_device(self, columns: Columns, variances: Floats) -> Solve:
+        """The inverse of `_class_hessian` for each row of `variances`."""
+        curvature, shape = self._curvature, self.objective.problem.shape
+        means = variances.sum(axis=1, keepdims=True) + LEAST_CURVATURE
+        weights = self._without_flat_rows(variances, means) + means * curvature.unseen
+        floors = np.full((len(means), shape[1]), np.inf)
+        floors[:, columns] = [self._floor(columns, mean, RIDGE["float32"]) for mean in means[:, 0]]
+        cross = None
+        if self.objective.basis:
+            cross = np.zeros((shape[1], shape[1]), np.float32)
+            self.objective.add_cross_ridge(cross, np.arange(shape[1]))
+        matrices = Matrices(shape[0], weights.astype(np.float32), floors, cross)
+        inverses = curvature.products.inverses(matrices)
+        if len(columns) == shape[1]:
+            self.inverses = inverses
+            return lambda gradient: inverses.times(gradient.astype(np.float32)).astype(float)
+
+        def solve(gradient: Floats) -> Floats:
+            whole = np.zeros(shape, np.float32)
+            whole[:, columns] = gradient
+            return inverses.times(whole)[:, columns].astype(float)
+
+        return solve
+
     def _dense_by_class(self, columns: Columns) -> Solve:
+        if self._curvature.is_on_device:
+            return self._on_device(columns, self.rows.variances.T)
         gram = shared_gram if len(self._class_means) == 1 else weighted_gram
         inverses = on_threads(lambda own: self._dense(columns, own, gram), self.rows.variances.T)
         return Inverses(inverses).times
 
     def _dense_shared(self, columns: Columns) -> Solve:
-        inverse = self._dense(columns, self.rows.variances.mean(axis=1), shared_gram)
-        factors = (self._class_means.mean() / self._class_means)[:, None]
-        return lambda gradient: np.minimum(factors, 100) * inverse.times(gradient)
+        variances = self.rows.variances.mean(axis=1)
+        if self._curvature.is_on_device:
+            solve = self._on_device(columns, variances[None])
+        else:
+            solve = self._dense(columns, variances, shared_gram).times
+        factors = self.factors = np.minimum(self._class_means.mean() / self._class_means, 100)
+        return lambda gradient: factors[:, None] * solve(gradient)
 
     def _diagonal(self, columns: Columns) -> Solve:
         """Diagonal once the columns are centred where the curvature is. The intercept is last."""

@@ -20,6 +20,7 @@ from gatewright.flows.solvers.preconditioner import Preconditioner, choose_worki
 from gatewright.flows.solvers.state import State, dot
 from gatewright.flows.solvers.stopping import distance
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.speculation import MomentumStep
 from gatewright.kernels.logistic.surveys import Answer, StoredShard, loss_and_gradient
 
 MOST_CORRECTIONS = 4
@@ -32,7 +33,9 @@ class RoundedRows(Protocol):
     def is_rounded(self) -> bool:
         """Whether some device declares less precision than float32's."""
 
-    def evaluate(self, parameters: Floats) -> tuple[float, Floats]:
+    def evaluate(
+        self, parameters: Floats, step: MomentumStep | None = None
+    ) -> tuple[float, Floats]:
         """The objective, or NaN if that is not known, and its smooth gradient."""
 
     def survey_in_turns(
@@ -40,8 +43,10 @@ class RoundedRows(Protocol):
     ) -> Iterator[Answer]: ...
 
 
-def corrected(rows: RoundedRows, state: State, parameters: Floats) -> tuple[float, Floats]:
-    value, gradient = rows.evaluate(parameters)
+def corrected(
+    rows: RoundedRows, state: State, parameters: Floats, step: MomentumStep | None = None
+) -> tuple[float, Floats]:
+    value, gradient = rows.evaluate(parameters, step)
     for correction in state.corrections:
         value, gradient = value + dot(correction, parameters), gradient + correction
     return value + state.value_correction, gradient

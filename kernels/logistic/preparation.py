@@ -103,8 +103,10 @@ class Preparation:
 
     def exact(self, stored: Any) -> Floats:
         """The device's columns in float64, and a last one of ones."""
-        rows = np.ones((len(stored), len(self.centre) + 1))
-        rows[:, :-1] = self._scaling.exact(stored)
+        rows = np.empty((len(stored), len(self.centre) + 1))
+        rows[:, :-1], rows[:, -1] = stored, 1
+        rows -= np.append(self.centre, 0)
+        rows *= np.append(self._reciprocals, 1)
         rows = self.basis.of_rows(rows)
         for step in self.basis.steps:
             rows[:, step.columns[step.reach == 0]] = 0

@@ -1,5 +1,7 @@
 """The gradient and loss in plain float64 NumPy: what every kernel is checked against."""
 
+from typing import Literal
+
 import numpy as np
 import numpy.typing as npt
 
@@ -47,6 +49,14 @@ def probabilities_and_complements(scores: Floats, link: Link) -> tuple[Floats, F
     return probabilities, np.where(likely, rest, 1 - probabilities)
 
 
+def label_marks(
+    labels: npt.NDArray[np.int32], outputs: int, order: Literal["C", "F"]
+) -> npt.NDArray[np.bool_]:
+    """True where an output scores a row's own class. A lone output scores the second class."""
+    classes = np.arange(outputs) if outputs > 1 else np.ones(1, int)
+    return np.equal(labels[:, None], classes, order=order)
+
+
 def losses_and_residuals(
     scores: Floats, labels: npt.NDArray[np.int32], link: Link
 ) -> tuple[Floats, Floats]:
@@ -54,15 +64,14 @@ def losses_and_residuals(
 
     Both keep their relative precision when a probability is within rounding of 1.
     """
-    outputs = scores.shape[1]
-    is_label = labels[:, None] == (np.arange(outputs) if outputs > 1 else 1)
+    is_label = label_marks(labels, scores.shape[1], "F" if np.isfortran(scores) else "C")
     if link == "sigmoid":
         against = np.where(is_label, -scores, scores)
         sizes, _, odds = _sigmoids(against)
         losses = np.maximum(against, 0) + np.log1p(odds)
         return losses.sum(axis=1), np.where(is_label, -sizes, sizes)
     shifted = scores - scores.max(axis=1, keepdims=True)
-    of_label = shifted[is_label]
+    of_label = shifted[np.arange(len(labels)), labels]
     others = np.where(is_label, 0.0, np.exp(shifted))
     rest = others.sum(axis=1)
     residuals = np.where(is_label, -rest[:, None], others) / (rest + np.exp(of_label))[:, None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,20 @@ from gatewright.accel.backends.opencl.gradient_engine import (
     chosen_plan,
 )
 from gatewright.accel.backends.opencl.runtime import Runtime
+from gatewright.accel.backends.opencl.sample_engine import OpenCLSample, has_room
 from gatewright.accel.backends.opencl.sparse_engine import OpenCLSparse, program_checks
+from gatewright.accel.backends.opencl.speculation import SpeculativeGradient
 from gatewright.accel.backends.opencl.stored_rows import VALUE_TYPES, StoredRows
 from gatewright.accel.backends.opencl.tile_store import GRADIENTS, NETWORKS, storing
 from gatewright.accel.backends.opencl.walsh import OpenCLWalsh
-from gatewright.accel.checks import Check, fold_check, own_shape_check
+from gatewright.accel.checks import Check, fold_check, own_shape_check, sample_checks
 from gatewright.accel.engines import DenseScorer, FoldEngine, GradientEngine, Limits, NetworkEngine
 from gatewright.accel.threads import in_thread
 from gatewright.kernels.logistic.known_answer import narrow_twin
 from gatewright.kernels.logistic.moments import MeasureColumns
 from gatewright.kernels.logistic.plan import round_up
 from gatewright.kernels.logistic.problem import Floats, Problem
+from gatewright.kernels.logistic.sample_products import SampleProducts, Singles
 from gatewright.kernels.logistic.scaling import ScaleRows
 from gatewright.kernels.logistic.sparse_plan import SparsePlan
 from gatewright.kernels.network.graph import Network
@@ -41,10 +45,15 @@ class OpenCLAccelerator(Accelerator):
         self.runtime = runtime
         self._compilers: Compilers | None = None
         self._proven: set[tuple[str, Problem]] = set()
+        self._sample_is_proven = False
+        is_card = self.device.is_card and not self.device.is_integrated
+        self.takes_sample = is_card and has_room(runtime.target)
 
     def gradient_engine(self, problem: Problem, tilings: Mapping[str, str]) -> OpenCLGradient:
         plan, tiling = chosen_plan(problem, self.runtime, tilings)
-        return OpenCLGradient(self.runtime, plan, self.cores, tiling)
+        speculates = self.takes_sample and Ability.SCORES in self.device.abilities
+        kind = SpeculativeGradient if speculates else OpenCLGradient
+        return kind(self.runtime, plan, self.cores, tiling)
 
     def open_sparse(self, problem: Problem, tilings: Mapping[str, str]) -> OpenCLSparse:
         plan, tiling = chosen_plan(problem, self.runtime, tilings)
@@ -93,6 +102,14 @@ class OpenCLAccelerator(Accelerator):
 
     def scaling_kernel(self) -> ScaleRows | None:
         return StoredRows(self.runtime).scaled if Ability.SCORES in self.device.abilities else None
+
+    def open_sample(self, values: Singles) -> SampleProducts:
+        if not has_room(self.runtime.target):
+            return super().open_sample(values)
+        if not self._sample_is_proven:
+            self.require(sample_checks(partial(OpenCLSample, self.runtime)))
+            self._sample_is_proven = True
+        return OpenCLSample(self.runtime, values)
 
     def checked_network(self, network: Network, limits: Limits) -> NetworkEngine:
         if self.cores == 1:

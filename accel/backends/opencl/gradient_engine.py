@@ -80,18 +80,21 @@ class OpenCLGradient(GradientEngine):
         return load_packs(self._runtime, self._plan, row_counts, shards, self._scaler)
 
     def sums(self, handles: Sequence[Pack], parameters: Floats) -> Sums:
-        plan = self._plan
         self._lay_out(parameters)
         self._runtime.start_write(self._parameters, self._host_parameters)
+        self._queue_pass(handles)
+        sums = self._pinned_sums()
+        self._runtime.read(self._sums, sums)
+        return sums
+
+    def _queue_pass(self, handles: Sequence[Pack]) -> None:
+        plan = self._plan
         for pack in handles:
             self._launcher.add(pack, self._parameters, self._slot_sums)
         group = plan.group_items if isinstance(plan, GpuPlan) else 1
         items = round_up(math.ceil(plan.slot_words / plan.collect_words), group)
         sizes = np.int32(self._launcher.slots), np.int32(self.problem.features)
         self._runtime.launch(self._collect, (items,), (group,), self._slot_sums, *sizes, self._sums)
-        sums = self._pinned_sums()
-        self._runtime.read(self._sums, sums)
-        return sums
 
     def _lay_out(self, parameters: Floats) -> None:
         """As the kernels take them: coefficients, intercepts, and the coefficients' unit."""

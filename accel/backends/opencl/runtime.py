@@ -189,6 +189,12 @@ class Runtime:
             event = cl.enqueue_copy(self.queue, buffer, array, is_blocking=False)
         self._unchecked.events.append(event)
 
+    def start_read(self, buffer: cl.Buffer, into: npt.NDArray[Any]) -> None:
+        """Queue a copy, whose event `take_events` gives."""
+        with self.explaining("finish its work"):
+            event = cl.enqueue_copy(self.queue, into, buffer, is_blocking=False)
+        self._unchecked.events.append(event)
+
     def read(self, buffer: cl.Buffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
         """Wait for the queued work, then fill `into`."""
         with self.explaining("finish its work"):
@@ -209,8 +215,16 @@ class Runtime:
 
     def finish(self, *last: cl.Event) -> None:
         """Check what this thread has queued here, then `last`. Call it within `explaining`."""
+        require_success([*self.take_events(), *last])
+
+    def take_events(self) -> list[cl.Event]:
+        """Of what this thread has queued. The caller answers for giving them to `wait`."""
         events, self._unchecked.events = self._unchecked.events, []
-        require_success([*events, *last])
+        return events
+
+    def wait(self, events: list[cl.Event]) -> None:
+        with self.explaining("finish its work"):
+            require_success(events)
 
     @contextmanager
     def explaining(self, action: str) -> Iterator[None]:

@@ -23,7 +23,8 @@ from gatewright.flows.solvers.sparse.objective import SparseObjective
 from gatewright.flows.solvers.state import State
 from gatewright.flows.stages.training.checkpointing import Progress
 from gatewright.flows.stages.training.plan import FitPlan
-from gatewright.flows.stages.training.reducer import open_reducer
+from gatewright.flows.stages.training.reducer import Reducer, open_reducer
+from gatewright.flows.stages.training.sample_holder import open_sample_holder
 from gatewright.flows.stages.training.selection import Selection, path_warnings
 from gatewright.flows.stages.training.verdict import Verdict, judge
 from gatewright.kernels.logistic.problem import Floats
@@ -93,12 +94,8 @@ def fit(
                 objective = Objective(dataset.manifest, plan.settings, basis)
             monitor.progress(0, None, "loading shards")
             given = cluster, dataset, objective, folding, progress.tilings, monitor, keep
-            with open_reducer(*given) as rows:
-                curvature = (
-                    SparseCurvature(objective, rows.load(), rows)
-                    if isinstance(objective, SparseObjective)
-                    else Curvature(objective, rows.load())
-                )
+            with open_reducer(*given) as rows, _open_curvature(cluster, rows) as opened:
+                curvature = opened
                 if selection and path:
                     follower = Path(rows, curvature, settings, selection.search(plan), plan.start)
                     if not (path := follower.follow(path, record_path)).is_over:
@@ -123,6 +120,21 @@ def fit(
     if isinstance(curvature, Curvature):  # Rare words of one sparse row all repeat each other.
         duplicates = _duplicate_columns(curvature.stored, dataset.manifest.statistics)
     return Fit(verdict, state, progress.history(), rows.workers(), duplicates, settings, path)
+
+
+@contextmanager
+def _open_curvature(cluster: Cluster, rows: Reducer) -> Iterator[Curvature | SparseCurvature]:
+    """It loads the shards, which give the sample."""
+    if isinstance(rows.objective, SparseObjective):
+        yield SparseCurvature(rows.objective, rows.load(), rows)
+        return
+    curvature = Curvature(rows.objective, rows.load())
+    if rows.takes_sample and curvature.suits_a_device:
+        with open_sample_holder(cluster, curvature.values) as curvature.products:
+            curvature.is_on_device = True
+            yield curvature
+    else:
+        yield curvature
 
 
 def _duplicate_columns(

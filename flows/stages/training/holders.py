@@ -84,16 +84,20 @@ class Holders:
         """Of every worker that has taken part."""
         return [worker.offer for worker in self._workers.values()]
 
+    @property
+    def takes_sample(self) -> bool:
+        return any(member.device.takes_sample for member in self._placed_on)
+
     def load(self) -> list[Sample]:
         """Put the shards on the devices, and return their samples."""
         self._settle()
         return [self._samples.pop(index) for index in self.shards]
 
-    def total(self, method: Pass, parameters: Floats) -> tuple[Sums, bool]:
+    def total(self, method: Pass, parameters: Floats, *given: object) -> tuple[Sums, bool]:
         """The sums of all shards, and whether they hold the loss."""
         if self._review():
             self._placed_on = []
-        sums, _, timings = self._pass(method, parameters)
+        sums, _, timings = self._pass(method, parameters, *given)
         workers = [self._workers[member] for member in self._exchange.members]
         for worker, timing in zip(workers, timings, strict=True):
             _record(worker, timing)

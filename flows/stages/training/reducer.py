@@ -26,6 +26,7 @@ from gatewright.kernels.logistic.folds import (
 )
 from gatewright.kernels.logistic.preparation import Sample, joined
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
+from gatewright.kernels.logistic.speculation import MomentumStep
 from gatewright.kernels.logistic.surveys import Answer, StoredShard
 from gatewright.storage.runs import WorkerRecord
 from gatewright.storage.tables.dataset import Dataset
@@ -82,10 +83,16 @@ class Reducer:
         self._outlier_folds = folds_of(labels)
         return sample
 
-    def evaluate(self, parameters: Floats) -> tuple[float, Floats]:
+    def evaluate(
+        self, parameters: Floats, step: MomentumStep | None = None
+    ) -> tuple[float, Floats]:
         """The objective (NaN if a device gives no loss) and its smooth gradient."""
         objective = self.objective
-        total, gives_loss = self._holders.total(GradientTask.sums, objective.for_device(parameters))
+        # A device's sums lack the outliers, so it could not guess the step.
+        told = () if step is None or len(self._outliers.labels) else (step,)
+        total, gives_loss = self._holders.total(
+            GradientTask.sums, objective.for_device(parameters), *told
+        )
         loss, gradient = _as_known(*decode(total, objective.problem), gives_loss)
         return objective.from_sums(parameters, loss, gradient, self._outliers)
 
@@ -100,6 +107,11 @@ class Reducer:
     @property
     def is_rounded(self) -> bool:
         return any(offer.row_bits < FLOAT32_BITS for offer in self._holders.offers)
+
+    @property
+    def takes_sample(self) -> bool:
+        """Whether some device is quicker than the driver at a large preconditioner."""
+        return self._holders.takes_sample
 
     def evaluate_folds(
         self, penalties: Sequence[tuple[Objective, Sequence[Floats]]]
