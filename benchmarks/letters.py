@@ -52,10 +52,13 @@ class Timing(NamedTuple):
     kernel: float
     overhead: float
     mean_overhead: float
-    """Includes the iterations that rebuild the preconditioner."""
+    mean: float
+    """Both means include the iterations that rebuild the preconditioner."""
 
 
-def time_iterations(cluster: Cluster, dataset: Dataset, solver: str, iterations: int) -> Timing:
+def time_iterations(
+    cluster: Cluster, dataset: Dataset, solver: str, iterations: int, *, keep: bool = False
+) -> Timing:
     """Medians over whole iterations: send, compute, receive, add, step, report."""
     kernels: list[float] = []
     marks: list[tuple[float, float]] = []
@@ -77,8 +80,8 @@ def time_iterations(cluster: Cluster, dataset: Dataset, solver: str, iterations:
         mock.patch.object(holders, "_record", spy),
         mock.patch.object(preconditioner, "ALIKE", alike),
     ):
-        fit(cluster, FitPlan.of(dataset, settings), Stopwatch())
+        fit(cluster, FitPlan.of(dataset, settings), Stopwatch(), keep=keep, measure=False)
     ends, kernel = np.transpose(marks) * 1e3
     whole, kernel = np.diff(ends), kernel[1:]
-    median = statistics.median
-    return Timing(median(whole), median(kernel), median(whole - kernel), np.mean(whole - kernel))
+    median, beyond = statistics.median, whole - kernel
+    return Timing(median(whole), median(kernel), median(beyond), beyond.mean(), whole.mean())
