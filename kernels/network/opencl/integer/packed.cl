@@ -94,6 +94,19 @@ typedef struct {
 } PackedScales;
 
 INLINE uints pack(const ints values[4], Narrowing rule);
+INLINE void shorten_multipliers(PackedScales *scales);
+
+// Quarter v has the channels of `scales[v % period]`.
+INLINE PackedScales pack_scales(global const Scales *scales, const int period)
+{
+    PackedScales own;
+    FOR_QUARTERS(v) {
+        own.shifts[v] = scales[v % period].shift;
+        own.multipliers[v] = scales[v % period].multiplier;
+    }
+    shorten_multipliers(&own);
+    return own;
+}
 
 // `requantize` without the wrapping. Bytes past the first `vectors` quarters may be anything.
 INLINE uints requantize_ints(const ints sums[4], uints residual, const PackedScales *scales,

@@ -41,17 +41,10 @@ INLINE uints pack(const ints values[4], Narrowing rule)
     return pack_shorts(saturate(values[0], values[1]), saturate(values[2], values[3]), rule);
 }
 
-// Quarter v has the channels of `scales[v % period]`.
-INLINE PackedScales pack_scales(global const Scales *scales, const int period)
+INLINE void shorten_multipliers(PackedScales *scales)
 {
-    PackedScales own;
-    FOR_QUARTERS(v) {
-        own.shifts[v] = scales[v % period].shift;
-        own.multipliers[v] = scales[v % period].multiplier;
-    }
-    UNROLLED(i, 2)
-        own.short_multipliers[i] = saturate(own.multipliers[2 * i], own.multipliers[2 * i + 1]);
-    return own;
+    const ints *wide = scales->multipliers;
+    UNROLLED(i, 2) scales->short_multipliers[i] = saturate(wide[2 * i], wide[2 * i + 1]);
 }
 
 // `requantize_ints` in half the instructions, for a rule that `fits_shorts`.

@@ -8,16 +8,7 @@ INLINE uints pack(const ints values[4], Narrowing rule)
     return packed.whole;
 }
 
-// Quarter v has the channels of `scales[v % period]`.
-INLINE PackedScales pack_scales(global const Scales *scales, const int period)
-{
-    PackedScales own;
-    FOR_QUARTERS(v) {
-        own.shifts[v] = scales[v % period].shift;
-        own.multipliers[v] = scales[v % period].multiplier;
-    }
-    return own;
-}
+INLINE void shorten_multipliers(PackedScales *scales) {}
 
 INLINE uints requantize_shorts(const ints sums[4], const PackedScales *scales, Rescaling rule,
                                const int vectors)
