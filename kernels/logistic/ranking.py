@@ -78,8 +78,7 @@ class Sketch:
     parts: list[Points]
 
     @classmethod
-    def of(cls, scores: Floats, resolution: int) -> Self:
-        points = Points.of_sorted(np.sort(-scores), np.arange(1, len(scores) + 1))
+    def of(cls, points: Points, resolution: int) -> Self:
         return cls(resolution, [points.thinned(min(resolution, PART_RESOLUTION))])
 
     def add(self, other: Self) -> None:
@@ -89,7 +88,11 @@ class Sketch:
 
     def merged(self) -> Points:
         keys = np.concatenate([part.keys for part in self.parts])
-        counts = np.concatenate([part.counts for part in self.parts])
+        ranks = np.concatenate([part.ranks for part in self.parts])
+        counts = np.diff(ranks, prepend=0)
+        firsts = np.cumsum([0, *(len(part.keys) for part in self.parts)])
+        firsts = firsts[firsts < len(keys)]
+        counts[firsts] = ranks[firsts]
         order = np.argsort(keys, kind="stable")  # which merges the sorted runs that it finds
         return Points.of_sorted(keys[order], counts[order].cumsum())
 
@@ -114,12 +117,36 @@ class Ranking:
     negatives: Sketch
 
     @classmethod
-    def of(cls, scores: Floats, is_positive: npt.NDArray[np.bool_], classes: int) -> Self:
+    def of_each(
+        cls, scores: Floats, labels: npt.NDArray[np.integer], classes: int
+    ) -> list["Ranking"]:
+        """For each row of `scores`. A column's label is the row that it is a positive of, if any.
+
+        Calls cover all classes at once, or threads that tally would mostly wait for the GIL.
+        """
         share = min(TOTAL_RESOLUTION, SHARED_RESOLUTION // classes)
-        return cls(
-            Sketch.of(scores[is_positive], max(share, LEAST_FOR_POSITIVES)),
-            Sketch.of(scores[~is_positive], max(share, LEAST_FOR_NEGATIVES)),
-        )
+        keys, ranks = np.negative(scores, order="C"), np.arange(1, len(labels) + 1)
+        columns = np.flatnonzero(labels >= 0)
+        columns = columns[np.argsort(labels[columns], kind="stable")]
+        places = labels[columns], columns
+        ends = np.bincount(places[0], minlength=len(keys)).cumsum()
+        positives = np.split(keys[places], ends[:-1])
+        keys[places] = np.nan  # which sorts last
+        keys.sort(axis=1)
+        tied = (keys[:, 1:] == keys[:, :-1]).any(axis=1)
+
+        def ranking(own: Floats, others: Floats, has_ties: bool) -> "Ranking":
+            count = len(others) - len(own)
+            negatives = (Points.of_sorted if has_ties else Points)(others[:count], ranks[:count])
+            return cls(
+                Sketch.of(
+                    Points.of_sorted(np.sort(own), ranks[: len(own)]),
+                    max(share, LEAST_FOR_POSITIVES),
+                ),
+                Sketch.of(negatives, max(share, LEAST_FOR_NEGATIVES)),
+            )
+
+        return [*map(ranking, positives, keys, tied)]
 
     def add(self, other: Self) -> None:
         self.positives.add(other.positives)

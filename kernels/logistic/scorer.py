@@ -17,6 +17,8 @@ VALUES_PER_TILE = 1 << 17
 # BLAS rounds the rows at a matrix's ragged edge differently, which would break ties between equal
 # rows. So all tiles have the same rows, a multiple of every block size that it uses.
 TILE_MULTIPLE = 192
+# With shorter calls, threads that score shards would mostly wait for the GIL.
+VALUES_PER_CALL = 3 << 18
 # One binary search takes about as long as clearing this many entries of a table.
 ENTRIES_PER_SEARCH = 64
 
@@ -72,9 +74,14 @@ class HostScorer:
 
 def _in_equal_tiles(rows: npt.NDArray[Any], parameters: Floats) -> Floats:
     step = TILE_MULTIPLE * max(1, VALUES_PER_TILE // (TILE_MULTIPLE * sum(parameters.shape)))
-    tile, scores = np.zeros((step, rows.shape[1])), np.empty((len(rows), len(parameters)))
-    for start in range(0, len(rows), step):
-        own = rows[start : start + step]
-        tile[: len(own)] = own
-        scores[start : start + step] = reference.logits(tile, parameters)[: len(own)]
-    return scores
+    tiles, width = -(-len(rows) // step), rows.shape[1]
+    per_call = max(1, min(tiles, VALUES_PER_CALL // max(1, step * width)))
+    batch = np.zeros((per_call, step, width))
+    scores = np.empty((tiles, step, len(parameters)))
+    for first in range(0, tiles, per_call):
+        own = rows[first * step : (first + per_call) * step]
+        batch.reshape(len(batch) * step, width)[: len(own)] = own
+        out = scores[first : first + per_call]
+        np.matmul(batch[: len(out)], parameters[:, :-1].T, out=out)
+    scores += parameters[:, -1]
+    return scores.reshape(-1, len(parameters))[: len(rows)]

@@ -4,8 +4,8 @@ Every row counts once. The figures depend on where the parts were cut and on the
 they are added, but not on who tallied them.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -57,23 +57,32 @@ class Tally:
             -float(logs[known, labels[known]].sum()),
         )
         by_class, labels = probabilities.T.compress(known, axis=1), labels[known]
-        for index in range(classes == 2, classes):
-            tally.rankings[index] = Ranking.of(by_class[index], labels == index, classes)
+        first = int(classes == 2)
+        rankings = Ranking.of_each(by_class[first:], labels - first, classes)
+        tally.rankings = dict(enumerate(rankings, first))
         if classes == 2:
             bins = np.searchsorted(CALIBRATION_EDGES[1:-1], by_class[1])
             for column, terms in enumerate((None, by_class[1], labels)):
                 tally.calibration[:, column] = np.bincount(bins, terms, len(tally.calibration))
         return tally
 
-    def add(self, other: Self) -> None:
-        """Uses `other` up."""
-        self.confusion.update(other.confusion)
-        self.unseen.update(other.unseen)
-        self.log_loss += other.log_loss
-        self.calibration += other.calibration
-        for index, ranking in other.rankings.items():
-            if self.rankings.setdefault(index, ranking) is not ranking:
+    def add(self, *others: Self, each: Callable[..., Iterable[None]] = map) -> None:
+        """Uses the others up. `each` may rank the classes on several threads."""
+        parts: defaultdict[int, list[Ranking]] = defaultdict(list)
+        for other in others:
+            self.confusion.update(other.confusion)
+            self.unseen.update(other.unseen)
+            self.log_loss += other.log_loss
+            self.calibration += other.calibration
+            for index, ranking in other.rankings.items():
+                if self.rankings.setdefault(index, ranking) is not ranking:
+                    parts[index].append(ranking)
+
+        def rank(index: int) -> None:
+            for ranking in parts[index]:
                 self.rankings[index].add(ranking)
+
+        list(each(rank, parts))
 
 
 def tally_shard(

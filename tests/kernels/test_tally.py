@@ -5,6 +5,7 @@ import pytest
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
+from gatewright.flows.solvers.blas import on_threads
 from gatewright.flows.stages.prediction.evaluation import evaluation_of
 from gatewright.kernels.logistic import ranking
 from gatewright.kernels.logistic.reference import log_probabilities
@@ -91,3 +92,13 @@ def test_equal_rows_tie_wherever_they_stand_in_a_shard(outputs, features):
         HostScorer(parameters), link, None, (rows, labels, None)
     ).rankings.values()
     assert {len(each.negatives.merged().keys) for each in rankings} == {1}
+
+
+def test_parts_that_threads_add_at_once_give_the_same_figures(monkeypatch):
+    monkeypatch.setattr(ranking, "TOTAL_RESOLUTION", 100)
+    monkeypatch.setattr(ranking, "LEAST_FOR_POSITIVES", 100)
+    scores, labels = NORMAL[:9000].reshape(-1, 3), np.arange(3000, dtype=np.int32) % 3
+    spans, total = np.split(np.arange(3000), 6), Tally()
+    total.add(*(Tally.of(scores[own], labels[own], "softmax") for own in spans), each=on_threads)
+    in_turn = tallied(scores, labels, "softmax", parts=6)
+    assert evaluation_of(total, [0, 1, 2]) == evaluation_of(in_turn, [0, 1, 2])

@@ -1,9 +1,11 @@
 """From a tally to the figures that users read."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
-from gatewright.kernels.logistic.ranking import macro_average
+from gatewright.kernels.logistic.ranking import Ranking, macro_average
 from gatewright.kernels.logistic.tally import CALIBRATION_EDGES, Tally
 from gatewright.storage.metrics import CalibrationBin, Metrics
 from gatewright.storage.metrics import ClassMetrics as ClassMetrics
@@ -18,8 +20,10 @@ class Evaluation(Metrics):
     """Rows by (true class, predicted class); pairs that never occur are left out."""
 
 
-def evaluation_of(tally: Tally, classes: list[Label]) -> Evaluation | None:
-    """None if no row had a label."""
+def evaluation_of(
+    tally: Tally, classes: list[Label], each: Callable[..., Iterable[Any]] = map
+) -> Evaluation | None:
+    """None if no row had a label. `each` may rank the classes on several threads."""
     if not tally.confusion:
         return None
     actual: Counter[int] = Counter()
@@ -52,7 +56,7 @@ def evaluation_of(tally: Tally, classes: list[Label]) -> Evaluation | None:
         ClassMetrics(label, rows, precision=None, recall=0.0, f1=0.0, seen=False)
         for label, rows in unseen.most_common()
     ]
-    ranked = [figures for each in tally.rankings.values() if (figures := each.figures())]
+    ranked = [figures for figures in each(Ranking.figures, tally.rankings.values()) if figures]
     mean = macro_average(ranked) if ranked else None
     return Evaluation(
         rows=actual.total(),

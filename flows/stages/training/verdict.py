@@ -4,10 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gatewright.flows.solvers.blas import on_threads
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.solvers.state import State
 from gatewright.flows.stages.prediction.evaluation import Evaluation, evaluation_of
@@ -28,6 +30,8 @@ from gatewright.storage.standard_errors import MAX_UNKNOWNS, NoStandardErrors, S
 # From a converged fit, Newton's method takes two. Where no optimum exists, its steps do not shrink.
 MOST_NEWTON_STEPS = 8
 NEGLIGIBLE_STEP = 1e-6
+# Threads merge the rankings of so many scores, a class each, in batches of this size.
+SCORES_FOR_THREADS, GATHERED_BYTES = 1 << 22, 1 << 27
 
 
 class LoadedRows(Protocol):
@@ -69,9 +73,11 @@ def judge(
     if measure:
         tally, question = Tally(), functools.partial(tally_shard, *scorer, model.threshold)
         size = usual_bytes(plan.dataset.manifest.shards[0].rows, model.outputs)
-        for part in rows.survey_in_turns(question, size):
-            tally.add(part)
-        evaluation = evaluation_of(tally, model.schema.classes)
+        parts = rows.survey_in_turns(question, size)
+        each: Any = on_threads if objective.rows * model.outputs >= SCORES_FOR_THREADS else map
+        while some := list(islice(parts, max(1, GATHERED_BYTES // size))):
+            tally.add(*some, each=each)
+        evaluation = evaluation_of(tally, model.schema.classes, each)
     return Verdict(model, value, evaluation, errors)
 
 
