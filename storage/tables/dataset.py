@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -160,7 +161,14 @@ class Dataset:
             with self.location.explain_errors(
                 "read" if index is None else f"read shard {index} of"
             ):
-                values = np.asarray(self._array(name)[span])
+                if (
+                    index is not None
+                    and name not in BY_SHARD
+                    and (folder := self._plain_folder(name))
+                ):
+                    values = self._read_file(folder, name, index)
+                else:
+                    values = np.asarray(self._array(name)[span])
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             # An unreachable store is no damage. zarr reports lost metadata as a ValueError.
             if isinstance(error, GatewrightError) and not isinstance(error.__cause__, ValueError):
@@ -173,6 +181,22 @@ class Dataset:
 
     def release(self) -> None:
         """The job is over. An idle task may still refer to it, but not to the caller's arrays."""
+
+    def _plain_folder(self, name: str) -> Path | None:
+        """The dataset's, if this array's chunks are local files of bare values."""
+        return None if self._array(name).compressors else self.location.local_path
+
+    def _read_file(self, folder: Path, name: str, index: int) -> NDArray[Any]:
+        """zarr would copy it once more, and all threads' chunks on its one thread."""
+        array = self._array(name)
+        values = np.empty(array.chunks, array.dtype)
+        try:
+            with (folder / self._chunks(name, index)[0]).open("rb") as file:
+                if file.readinto(values.data) < values.nbytes or file.read(1):
+                    raise ValueError("the chunk has another size")
+        except FileNotFoundError as error:
+            raise ValueError("the chunk is missing") from error
+        return values[: self.manifest.shards[index].rows]
 
     def _read_table(self, name: str) -> NDArray[Any]:
         assert self.manifest.sparse is not None
