@@ -19,10 +19,12 @@ For the large cases, it also shows the time outside the passes, and the memory t
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 import tracemalloc
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,8 +34,10 @@ from numpy.typing import NDArray
 from scipy.special import logsumexp
 from sklearn import linear_model
 from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
 
-from gatewright.flows import LogisticRegression
+from gatewright.flows import LogisticRegression, shard, train
+from gatewright.storage.host import CPU_COUNT
 
 Array = NDArray[Any]
 SAME_OBJECTIVE = 1e-4
@@ -71,6 +75,11 @@ class TargetReachedError(Exception):
     """Ends PyTorch's loop, which has no callback."""
 
 
+def in_steps(work: Callable[[int], Any], rows: int) -> list[Any]:
+    with threadpool_limits(1), ThreadPoolExecutor(CPU_COUNT) as threads:
+        return list(threads.map(work, range(0, rows, STEP_ROWS)))
+
+
 def examples(case: Case, dtype: type[np.floating]) -> tuple[Array, Array]:
     random = np.random.default_rng(0)
     factors = random.standard_normal((case.features // 8, case.features), np.float32)
@@ -78,24 +87,30 @@ def examples(case: Case, dtype: type[np.floating]) -> tuple[Array, Array]:
     truth = random.standard_normal((case.features, case.classes), np.float32)
     truth *= 2 / np.sqrt(case.features)
     X, y = np.empty((case.rows, case.features), dtype), np.empty(case.rows, int)
-    for start in range(0, case.rows, STEP_ROWS):
-        rows = X[start : start + STEP_ROWS]
+    randoms = [random, *random.spawn(case.rows // STEP_ROWS)]
+
+    def draw(start: int) -> None:
+        rows, random = X[start : start + STEP_ROWS], randoms[start // STEP_ROWS]
         rows[:] = random.standard_normal((len(rows), len(factors)), np.float32) @ factors
         rows += 0.3 * random.standard_normal(rows.shape, np.float32)
         scores = rows @ truth + random.gumbel(size=(len(rows), case.classes))
         y[start : start + STEP_ROWS] = scores.argmax(axis=1)
+
+    in_steps(draw, case.rows)
     return X, y
 
 
 def objective(X: Array, y: Array, coef: Array, intercept: Array) -> float:
-    coef, total = coef.astype(float), 0.0
-    for start in range(0, len(X), STEP_ROWS):
+    coef = coef.astype(float)
+
+    def loss(start: int) -> float:
         scores = X[start : start + STEP_ROWS] @ coef.T + intercept
         if len(coef) == 1:
             scores = np.column_stack([np.zeros(len(scores)), scores])
         own = scores[np.arange(len(scores)), y[start : start + STEP_ROWS]]
-        total += np.sum(logsumexp(scores, axis=1) - own)
-    return float(total + np.square(coef).sum() / 2) / len(X)
+        return float(np.sum(logsumexp(scores, axis=1) - own))
+
+    return float(sum(in_steps(loss, len(X))) + np.square(coef).sum() / 2) / len(X)
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -121,7 +136,9 @@ def scikit_learn(solver: str, X: Array, y: Array, target: float) -> Fitted:
     return peer
 
 
-def pytorch(X: Array, y: Array, classes: int, target: float, device: str) -> tuple[Fitted, float]:
+def pytorch(
+    X: Array, y: Array, classes: int, target: float, device: str, iterations: int = MOST_ITERATIONS
+) -> tuple[Fitted, float]:
     """Also the seconds of the upload alone."""
     import torch
     from torch.nn import functional
@@ -136,7 +153,7 @@ def pytorch(X: Array, y: Array, classes: int, target: float, device: str) -> tup
     intercept = torch.zeros(outputs, device=device, requires_grad=True)
     solver = torch.optim.LBFGS(
         [coef, intercept],
-        max_iter=MOST_ITERATIONS,
+        max_iter=iterations,
         tolerance_grad=0,
         tolerance_change=0,
         history_size=10,
@@ -214,7 +231,15 @@ def show_overheads(estimator: LogisticRegression, X: Array, y: Array) -> None:
     )
 
 
-def large(name: str, case: Case, device: str, peer: str) -> bool:
+def show_stored(X: Array, y: Array, device: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        shard((X, y), dataset := f"{folder}/dataset", progress=False)
+        options: dict[str, Any] = {"device": device, "track": False, "progress": False}
+        seconds = seconds_of(partial(train, dataset, l2=1 / len(X), **options))
+    print(f"  `train` on its shards in the page cache, with metrics, takes {seconds:.2f} s")
+
+
+def large(name: str, case: Case, device: str, peer: str, is_stored: bool) -> bool:
     X, y = examples(case, np.float32)
     estimator = LogisticRegression(device=device)
     first = seconds_of(partial(estimator.fit, X, y))
@@ -224,13 +249,17 @@ def large(name: str, case: Case, device: str, peer: str) -> bool:
     target = ours.objective * (1 + SAME_OBJECTIVE)
     show(ours, ours)
     show_overheads(estimator, X, y)
+    if is_stored:
+        show_stored(X, y, device)
     if peer == "scikit-learn":
         for solver in case.solvers:
             show(scikit_learn(solver, X, y, target), ours)
         return True
     on = "cuda" if device.startswith("gpu") else "cpu"
-    runs = [pytorch(X, y, case.classes, target, on) for _ in range(2)]
-    best, upload = min(fit for fit, _ in runs), min(seconds for _, seconds in runs)
+    # Its kernels are loaded by a few passes that are not timed.
+    *_, upload = pytorch(X, y, case.classes, target, on, iterations=3)
+    best, second_upload = pytorch(X, y, case.classes, target, on)
+    upload = min(upload, second_upload)
     show(best, ours)
     if on == "cpu":
         return True
@@ -247,6 +276,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", type=float, default=1, help="share of the large cases' rows")
     parser.add_argument("--peer", choices=["scikit-learn", "pytorch"], help="for the large cases")
+    parser.add_argument("--stored", action="store_true", help="also time `train` on their shards")
     given = parser.parse_args()
     peer = given.peer or ("pytorch" if given.device.startswith("gpu") else "scikit-learn")
     warnings.simplefilter("ignore", ConvergenceWarning)
@@ -254,7 +284,7 @@ def main() -> None:
     for name, case in LARGE.items():
         if name in given.cases:
             sized = case._replace(rows=round(case.rows * given.size))
-            met.append(large(name, sized, given.device, peer))
+            met.append(large(name, sized, given.device, peer, given.stored))
     sys.exit(not all(met))
 
 
