@@ -34,7 +34,7 @@ from gatewright.accel.engines import (
     WalshEngine,
 )
 from gatewright.kernels.logistic import reference
-from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns
+from gatewright.kernels.logistic.moments import ColumnKernel
 from gatewright.kernels.logistic.problem import Floats, Problem
 from gatewright.kernels.logistic.sample_products import SampleProducts, Singles
 from gatewright.kernels.logistic.scaling import ScaleRows
@@ -161,6 +161,7 @@ class Accelerator:
     def __init__(self, device: Device, cores: int = 1) -> None:
         self.device = device
         self.cores = cores
+        self._column_errors: dict[tuple[np.dtype[Any], bool], float] = {}
 
     # What jobs call. Each engine has given a known answer.
 
@@ -194,13 +195,14 @@ class Accelerator:
             return lambda values: reference.logits(values, parameters)
         return checks.spot_checked(self.scorer(parameters), parameters, self.device)
 
-    def open_columns(self, dtype: np.dtype[Any], weighted: bool) -> MeasureColumns:
+    def open_columns(self, dtype: np.dtype[Any], weighted: bool) -> ColumnKernel | None:
         """For the statistics of such rows. The host does them unless a kernel gives its very bits,
         which a compiler that fuses products with sums would not."""
         measure = self.column_kernel()
-        if measure is None or checks.columns_check(measure, dtype, weighted).require(self.device):
-            return measure_columns
-        return measure
+        if measure is not None and (dtype, weighted) not in self._column_errors:
+            check = checks.columns_check(measure, dtype, weighted)
+            self._column_errors[dtype, weighted] = check.require(self.device)
+        return None if self._column_errors.get((dtype, weighted)) else measure
 
     def open_sample(self, values: Singles) -> SampleProducts:
         """A back end that has kernels for these products overrides it."""
@@ -255,7 +257,7 @@ class Accelerator:
     def scorer(self, parameters: Floats) -> DenseScorer:
         raise NotImplementedError
 
-    def column_kernel(self) -> MeasureColumns | None:
+    def column_kernel(self) -> ColumnKernel | None:
         return None
 
     def scaling_kernel(self) -> ScaleRows | None:

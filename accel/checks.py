@@ -28,11 +28,17 @@ from gatewright.kernels.logistic import known_answer
 from gatewright.kernels.logistic.cases import sparse_case_like
 from gatewright.kernels.logistic.exact_sums import Sums
 from gatewright.kernels.logistic.folds import classes_of
-from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns, tile_rows
+from gatewright.kernels.logistic.moments import (
+    ColumnKernel,
+    Columns,
+    Weighted,
+    measure_columns,
+    tile_rows,
+)
 from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.logistic.reference import curvature, logits, loss_and_gradient
 from gatewright.kernels.logistic.sample_products import Matrices, SampleProducts, Singles
-from gatewright.kernels.logistic.scaling import ScaleRows, Scaling, UnscaledRows
+from gatewright.kernels.logistic.scaling import FLOAT32, ScaleRows, Scaling, UnscaledRows
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.kernels.network import known_answer as known_networks
 from gatewright.kernels.network.graph import Network, Precision
@@ -249,31 +255,41 @@ def convolution_check(engine: WalshEngine, bits: int, kernel_bits: int) -> Check
     )
 
 
-def columns_check(measure: MeasureColumns, dtype: np.dtype[Any], weighted: bool) -> Check:
-    """Of three tiles, the last one short, and a last strip that overlaps."""
+def columns_check(measure: ColumnKernel, dtype: np.dtype[Any], weighted: bool) -> Check:
+    """Of a shard with three tiles, the last one short, and a smaller one. Strips overlap."""
     random, width = np.random.default_rng(0), 1003
-    rows = (255 * random.random((2 * tile_rows(width) + 11, width))).astype(dtype)
+    rows = (255 * random.random((2 * tile_rows(width) + 16, width))).astype(dtype)
     weights = random.random(len(rows)) if weighted else None
+    spans = slice(-5), slice(-5, None)
+    shards = [Weighted(rows[span], None if weights is None else weights[span]) for span in spans]
 
-    def flat(measure: MeasureColumns) -> Floats:
-        plain, heavy, *extremes = measure(rows, weights)
+    def flat(columns: Columns) -> Floats:
+        plain, heavy, *extremes = columns
         squares = [each.squares / 2**12 for each in (plain, heavy)]  # as large as the others
         return np.array([plain.mean, heavy.mean, *squares, *extremes])
 
+    def compute() -> Floats:
+        found: list[Floats] = []
+        while rest := shards[len(found) :]:
+            found += [flat(each.columns) for each in measure(rest, dtype, 2 * rows.nbytes)]
+        return np.array(found)
+
     case = f"{len(rows):,} x {width:,} {dtype}{' with row weights' * weighted}"
-    known = flat(measure_columns), partial(flat, measure)
+    known = np.array([flat(measure_columns(*shard)) for shard in shards]), compute
     return array_check("column statistics", case, COLUMNS_TOLERANCE, *known)
 
 
-def scaling_check(scale: ScaleRows, dtype: np.dtype[Any]) -> Check:
+def scaling_check(scale: ScaleRows, dtype: np.dtype[Any], packed: np.dtype[Any] = FLOAT32) -> Check:
     """Of several bands and work-groups, with a last strip that is short, and padding."""
     random, shape, padded = np.random.default_rng(0), (67, 269), (72, 288)
     stored = (255 * random.random(shape)).astype(dtype)
     scaling = Scaling(255 * random.random(shape[1]), random.choice([2**-7, 2**-5], shape[1]))
+    scaling = scaling if packed == FLOAT32 else Scaling.none(shape[1])
     expected = np.zeros(padded, np.float32)
     expected[: shape[0], : shape[1]] = scaling.rounded(stored)
-    compute = partial(scale, UnscaledRows(stored, scaling), padded)
-    return array_check("row scaling", f"{shape[0]} x {shape[1]} {dtype}", 0, expected, compute)
+    compute = partial(scale, UnscaledRows(stored, scaling, dtype=packed), padded)
+    case = f"{shape[0]} x {shape[1]} {dtype} to {packed}"
+    return array_check("row scaling", case, 0, expected, compute)
 
 
 def sample_checks(open_sample: Callable[[Singles], SampleProducts]) -> Iterator[Check]:

@@ -90,7 +90,8 @@ def _scores(opened: Accelerator) -> Iterator[Check]:
     if measure := opened.column_kernel():
         yield checks.columns_check(measure, np.dtype(np.float32), weighted=False)
     if scale := opened.scaling_kernel():
-        yield checks.scaling_check(scale, np.dtype(np.float32))
+        for dtype in map(np.dtype, (np.float32, np.uint8)):
+            yield checks.scaling_check(scale, dtype, dtype)
 
 
 def _walsh(opened: Accelerator) -> Iterator[Check]:

@@ -160,6 +160,7 @@ class GradientTask:
         started, wanted = time.perf_counter(), set(shards)
         self.link(None)
         loading, to_sample = self._make_room(wanted), to_sample & wanted
+        copies = self._device_copies()
         samples = {index: sample for index, sample in self._samples.items() if index in wanted}
         problem, unsampled = self._engine.problem, to_sample - samples.keys()
         is_partial = problem.sparse is not None and len(wanted) < len(self._records)
@@ -168,7 +169,7 @@ class GradientTask:
         unmarked = wanted - self._marked if is_partial else set()
 
         def examined(index: int) -> Rows:
-            shard = self._prepare(index)
+            shard = self._prepare(index, copy=copies.pop(index, None))
             if index in unsampled:
                 samples[index] = self._preparation.sample(shard, seed=index)
             if index in unmarked:
@@ -181,7 +182,8 @@ class GradientTask:
             self._resident.update(zip((frozenset([at]) for at in loading), loaded, strict=True))
         elif loading:
             counts = [self._records[index].rows for index in loading]
-            rows = self._each(examined, loading)
+            # Threads that only handle labels would spend longer handing over the GIL.
+            rows = (map if self._view(loading[0]) else self._each)(examined, loading)
             self._resident[frozenset(loading)] = self._engine.load(counts, rows)
         for _ in self._each(examined, sorted((unsampled | unmarked).difference(loading))):
             pass
@@ -244,9 +246,7 @@ class GradientTask:
         def answer(index: int) -> Answer:
             return question(self._shard(index, keep=True))
 
-        # A dense question's temporaries can be as large as the square of the columns.
-        answers = self._each(answer, shards) if self._engine.problem.sparse else map(answer, shards)
-        return dict(zip(shards, answers, strict=True))
+        return dict(zip(shards, self._each(answer, shards), strict=True))
 
     def survey_prepared(
         self, question: Callable[[Rows], Answer], shards: Sequence[int]
@@ -318,6 +318,24 @@ class GradientTask:
                 taken += self._stored_bytes[index]
         return taken
 
+    def _device_copies(self) -> dict[int, object]:
+        """Those that measuring left on the device, if they fit beside the loaded rows."""
+        if not isinstance(self._dataset, MemoryDataset):
+            return {}
+        copies = self._dataset.take_device_copies()
+        size = sum(self._stored_bytes[index] for index in copies)
+        return copies if copies and size + self._device.held[self] <= self._free_bytes() else {}
+
+    def _view(self, index: int) -> Shard | None:
+        """The shard where it lies in memory, if only the device will go over all of its rows."""
+        if not (isinstance(self._dataset, MemoryDataset) and self._device_scales):
+            return None
+        return None if self._preparation.reads_all_rows else self._dataset.view(index)
+
+    @property
+    def _device_scales(self) -> bool:
+        return self._is_large and self._engine.scales_rows
+
     def _held(self) -> set[int]:
         return set(self._streamed).union(*self._resident)
 
@@ -341,10 +359,10 @@ class GradientTask:
     def _load(self, rows: Rows) -> list[Any]:
         return self._engine.load([len(rows.labels)], [rows])
 
-    def _prepare(self, index: int, *, on_host: bool = False) -> Prepared:
-        stored = self._shard(index, keep=self._keeps_samples)
-        device_scales = self._is_large and self._engine.scales_rows and not on_host
-        shard = self._preparation.prepare(*stored, device_scales=device_scales)
+    def _prepare(self, index: int, *, on_host: bool = False, copy: object = None) -> Prepared:
+        view, device_scales = self._view(index), self._device_scales and not on_host
+        stored = view if view and device_scales else self._shard(index, keep=self._keeps_samples)
+        shard = self._preparation.prepare(*stored, device_scales=device_scales, copy=copy)
         if self._folds is None:
             return shard
         labels = with_folds(shard.rows.labels, self._folds.of_shard(self._dataset, index))

@@ -25,7 +25,7 @@ from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.cells import unique_inverse
 from gatewright.storage.tables.matrices import as_csr
-from gatewright.storage.tables.readers.arrays import NAME, NUMBER_KINDS, Arrays, eager
+from gatewright.storage.tables.readers.arrays import NAME, NUMBER_KINDS, Arrays, eager, is_dask
 from gatewright.storage.tables.readers.sparse import canonical, is_sparse, row_of
 from gatewright.storage.tables.schema import Schema
 from gatewright.storage.tables.scoring.batches import read_batches
@@ -69,14 +69,14 @@ class Examples(NamedTuple):
 def examples_for(estimator: Any, X: Any, y: Any, sample_weight: Any) -> Examples:
     """The estimator keeps the width and the column names of `X`."""
     X, y, sample_weight = map(eager, (X, y, sample_weight))
-    if is_lazy(X):
+    if is_dask(X):
         y = column_or_1d(np.asarray(y), warn=True)
     is_plain = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biu"
     y = y if is_plain else validate_data(estimator, y=y)
     if reading := _reading(estimator):
         _keep_columns(estimator, X, next(iter(reading)))
     else:
-        X = (_as_dask_array if is_lazy(X) else _matrix)(estimator, X, reset=True)
+        X = (_as_dask_array if is_dask(X) else _matrix)(estimator, X, reset=True)
     if not reading and X.shape[0] != len(y):  # A table's reader counts its rows.
         check_consistent_length(X, y)
     if not is_plain:
@@ -98,7 +98,7 @@ def rows_to_score(estimator: Any, X: Any, table: Schema | None) -> Iterator[Any]
     X = eager(X)
     if table is not None:
         yield from _table_rows(X, table)
-    elif not is_lazy(X):
+    elif not is_dask(X):
         yield _finite(_matrix(estimator, X, reset=False))
     else:
         for lazy in _as_dask_array(estimator, X, reset=False).rechunk({1: -1}).blocks.ravel():
@@ -145,10 +145,6 @@ def _finite(rows: Any) -> Any:
         row = row_of(rows.indptr, int(is_finite.argmin())) + 1
         raise InputError(f"{NAME}, row {row}: a value is NaN or infinite. Correct it.")
     return rows
-
-
-def is_lazy(data: Any) -> bool:
-    return hasattr(data, "compute_chunk_sizes") or hasattr(data, "to_dask_array")
 
 
 def _as_dask_array(estimator: Any, X: Any, *, reset: bool) -> Any:

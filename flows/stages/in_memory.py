@@ -8,10 +8,11 @@ from functools import cache, partial
 from gatewright.accel.worker.columns_task import ColumnsTask, is_large
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
+from gatewright.kernels.logistic.moments import LANES
 from gatewright.storage.host import memory_limit
 from gatewright.storage.tables.dataset import is_dataset
 from gatewright.storage.tables.in_memory import InMemory
-from gatewright.storage.tables.readers.arrays import NUMBER_KINDS, Arrays, Source, is_partitioned
+from gatewright.storage.tables.readers.arrays import Arrays, Source, is_matrix, is_partitioned
 from gatewright.storage.tables.readers.sources import source_files
 
 # Even unpacked, files of this size are small beside any machine's memory.
@@ -19,12 +20,6 @@ SMALL_FILES_BYTES = 1 << 23
 # A frame is converted, and its copies must leave room for the device's.
 FRAME_SHARE_OF_MEMORY = 1 / 8
 CELL_BYTES = 8
-
-
-def is_matrix(source: Source) -> bool:
-    """An array or a sparse matrix of numbers, which a dataset only has to view."""
-    dtype = getattr(source.X, "dtype", None) if isinstance(source, Arrays) else None
-    return getattr(dtype, "kind", "O") in NUMBER_KINDS
 
 
 @contextmanager
@@ -38,10 +33,11 @@ def memory_for(
         return
     X = source.X if isinstance(source, Arrays) else None
     rows, *others = getattr(X, "shape", None) or (0,)
-    if hasattr(X, "nnz") or not is_large(rows, math.prod(others)):
+    width = math.prod(others)
+    if hasattr(X, "nnz") or width < LANES or not is_large(rows, width):
         yield InMemory(is_identified)
         return
-    with cluster.pool(ColumnsTask, listener=monitor) as pool:
+    with cluster.pool(ColumnsTask, cluster.request.memory_bytes, listener=monitor) as pool:
         # A device takes one call at a time, and NumPy is quicker on the threads that write.
         on_device = InMemory(is_identified, partial(pool.call, ColumnsTask.measure))
         yield on_device if pool.call(ColumnsTask.has_kernel) else InMemory(is_identified)

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from gatewright.flows.progress import Monitor
 from gatewright.flows.resources import Resources
-from gatewright.flows.stages.in_memory import is_matrix
 from gatewright.storage.errors import InputError
 from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.dataset import Dataset, is_dataset
 from gatewright.storage.tables.in_memory import InMemory, Target
 from gatewright.storage.tables.options import ShardOptions
-from gatewright.storage.tables.readers.arrays import Arrays, Source, is_partitioned
+from gatewright.storage.tables.readers.arrays import Arrays, Source, is_matrix, is_partitioned
 from gatewright.storage.tables.readers.files import file_format
 from gatewright.storage.tables.readers.sources import source_files, source_name
 from gatewright.storage.tables.writing.cache import copy_dataset

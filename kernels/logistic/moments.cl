@@ -2,7 +2,7 @@
 //
 // Columns are taken in strips of 8, of which the last overlaps the one before it, so there must be
 // at least 8. Every sum runs down the rows in order, however the strips are shared out.
-// VALUE is the rows' type. With WEIGHTED, each row has a weight.
+// VALUE is the rows' type. Without WEIGHTED, the rows have no weights and only the tiles do.
 
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT OFF
@@ -26,10 +26,14 @@ static double8 weighed(double8 terms, __global const double *weights, int row) {
 
 #define EACH_OWN_STRIP for (int s = get_global_id(0); s < strips; s += get_global_size(0))
 
-// Dimension 0 shares out the strips, and dimension 1 is the tile. `totals` are the tiles' weights.
-__kernel void tile_moments(__global const VALUE *values, int rows, int width, int tile_rows,
-                           __global const double *weights, __global const double *totals,
+// Dimension 0 shares out the strips, and dimension 1 is the tile. The shard's `weights` start at
+// `first_weight`, and are followed by each tile's total.
+__kernel void tile_moments(__global const VALUE *values, long first_value, int rows, int width,
+                           int tile_rows, __global const double *weights, long first_weight,
                            __global Strip *tiles) {
+    values += first_value;
+    weights += first_weight;
+    __global const double *totals = weights + (WEIGHTED ? rows : 0);
     const int strips = (width + LANES - 1) / LANES, tile = get_global_id(1);
     const int first = tile * tile_rows, end = min(first + tile_rows, rows);
     __global Strip *own = tiles + (size_t)tile * strips;
@@ -65,23 +69,26 @@ __kernel void tile_moments(__global const VALUE *values, int rows, int width, in
         }
 }
 
-// Merges every later tile into the first.
-__kernel void merge_tiles(__global Strip *tiles, int count, int strips,
-                          __global const double *totals) {
-    double weight = totals[0];
-    for (int tile = 1; tile < count; tile++) {
-        __global const Strip *other = tiles + (size_t)tile * strips;
-        const double share = totals[tile] / (weight + totals[tile]);
-        EACH_OWN_STRIP {
-            tiles[s].minimum = fmin(tiles[s].minimum, other[s].minimum);
-            tiles[s].maximum = fmax(tiles[s].maximum, other[s].maximum);
+// Merges a shard's tiles into its own place among the `results`.
+__kernel void merge_tiles(__global const Strip *tiles, int count, int strips,
+                          __global const double *totals, long first_total,
+                          __global Strip *results, int place) {
+    totals += first_total;
+    EACH_OWN_STRIP {
+        Strip merged = tiles[s];
+        double weight = totals[0];
+        for (int tile = 1; tile < count; tile++) {
+            const Strip other = tiles[(size_t)tile * strips + s];
+            merged.minimum = fmin(merged.minimum, other.minimum);
+            merged.maximum = fmax(merged.maximum, other.maximum);
             if (totals[tile] != 0.0) {
-                const double8 step = other[s].mean - tiles[s].mean;
-                const double8 squares = tiles[s].squares + other[s].squares;
-                tiles[s].squares = squares + step * step * (weight * share);
-                tiles[s].mean += step * share;
+                const double share = totals[tile] / (weight + totals[tile]);
+                const double8 step = other.mean - merged.mean;
+                merged.squares = merged.squares + other.squares + step * step * (weight * share);
+                merged.mean += step * share;
             }
+            weight += totals[tile];
         }
-        weight += totals[tile];
+        results[(size_t)place * strips + s] = merged;
     }
 }

@@ -4,7 +4,7 @@ A tile's rows are added one after another, and then the tiles are merged one aft
 `moments.cl` takes the same steps, so a device gives these very bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple, Self
@@ -16,6 +16,8 @@ Floats = NDArray[np.float64]
 
 # A tile of this many float64 values stays in the cache while it is read several times.
 TILE_VALUES = 2**16
+# The kernel takes so many columns at a time, and no narrower rows.
+LANES = 8
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,19 @@ class Columns(NamedTuple):
     maximum: Floats
 
 
-MeasureColumns = Callable[[NDArray[Any], Floats | None], Columns]
-"""From rows and their weights."""
+class Weighted(NamedTuple):
+    rows: NDArray[Any]
+    weights: Floats | None
+
+
+class Measured(NamedTuple):
+    columns: Columns
+    copy: object = None
+    """The device's own copy of the rows, if it has kept one."""
+
+
+ColumnKernel = Callable[[Sequence[Weighted], np.dtype[Any], int], list[Measured]]
+"""Measures one or more of the first shards, as values of this type. It may keep so many bytes."""
 
 
 def tile_rows(width: int) -> int:

@@ -63,14 +63,16 @@ class Preparation:
         weights: Floats | None,
         *,
         device_scales: bool = False,
+        copy: object = None,
     ) -> Prepared:
+        """`copy` is the device's own copy of the stored rows."""
         values: Any
-        if self.keeps_bytes(stored):
-            values = stored
-        elif device_scales and not self.basis:
-            values = UnscaledRows(stored, self._scaling)
+        if not device_scales or self.basis:
+            values = stored if self.keeps_bytes(stored) else self.rounded(stored)
+        elif self.keeps_bytes(stored):
+            values = UnscaledRows(stored, self._no_scaling, dtype=stored.dtype, copy=copy)
         else:
-            values = self.rounded(stored)
+            values = UnscaledRows(stored, self._scaling, copy=copy)
         excess = self._excess(values)
         beyond = np.flatnonzero(excess > 1)
         positions = beyond[np.argsort(-excess[beyond], kind="stable")[: self.outliers_per_shard]]
@@ -89,16 +91,15 @@ class Preparation:
     def sample(self, shard: Prepared, seed: int) -> Sample:
         values, labels, weights = shard.rows
         weights = np.ones(len(labels), np.float32) if weights is None else weights
-        leverage = self._leverage(values)
-        rates = self.class_rates[classes_of(labels)]
-        chances = np.minimum(1, _stretched(weights * rates, rates.min()) + weights * leverage)
+        rates = self.class_rates.take(classes_of(labels))
+        chances = _stretched(weights * rates, rates.min()) + weights * self._leverage(values)
         outliers = shard.outlier_positions
         chances[outliers] = 0
-        drawn = np.random.default_rng(seed).random(len(chances)) < chances
+        drawn = np.flatnonzero(np.random.default_rng(seed).random(len(chances)) < chances)
         return Sample(
-            Rows(shard.stored[drawn], labels[drawn], weights[drawn]),
-            chances[drawn],
-            Rows(shard.stored[outliers], labels[outliers], weights[outliers]),
+            Rows(_chosen(shard.stored, drawn), labels[drawn], weights[drawn]),
+            np.minimum(1, chances[drawn]),
+            Rows(_chosen(shard.stored, outliers), labels[outliers], weights[outliers]),
         )
 
     def exact(self, stored: Any) -> Floats:
@@ -128,18 +129,35 @@ class Preparation:
         return self.basis.magnitudes(sizes)
 
     @property
+    def reads_all_rows(self) -> bool:
+        """Even where a device scales them."""
+        return bool(self.basis or len(self._wild) or len(self._telling))
+
+    @cached_property
+    def _wild(self) -> npt.NDArray[np.intp]:
+        return np.flatnonzero(np.isfinite(self.outlier_limits))
+
+    @cached_property
+    def _telling(self) -> npt.NDArray[np.intp]:
+        return np.flatnonzero(self.column_rates)
+
+    @cached_property
     def _scaling(self) -> Scaling:
         return Scaling(self.centre, self._reciprocals)
+
+    @cached_property
+    def _no_scaling(self) -> Scaling:
+        return Scaling.none(len(self.centre))
 
     @cached_property
     def _reciprocals(self) -> Floats:
         return 1 / self.scale  # exact: scales are powers of two
 
     def _leverage(self, values: Any) -> Floats:
-        is_bytes = values.dtype == np.uint8
-        telling = np.flatnonzero(self.column_rates)
+        if not len(telling := self._telling):
+            return np.zeros(values.shape[0])
         columns = values.take(telling, axis=1).astype(np.float32, copy=False)
-        if is_bytes:
+        if values.dtype == np.uint8:
             columns -= self.centre[telling].astype(np.float32)
             columns /= self.scale[telling].astype(np.float32)
         columns *= np.sqrt(self.column_rates[telling]).astype(np.float32)
@@ -148,7 +166,8 @@ class Preparation:
 
     def _excess(self, values: Any) -> Floats:
         """For each row, the largest ratio of a value to its column's limit."""
-        wild = np.flatnonzero(np.isfinite(self.outlier_limits))
+        if not len(wild := self._wild):
+            return np.zeros(values.shape[0])
         ratios: Floats = np.abs(values.take(wild, axis=1)) / self.outlier_limits[wild]
         return np.asarray(ratios.max(axis=1, initial=0))
 
@@ -157,6 +176,11 @@ class Preparation:
             values.cleared.extend(rows.tolist())
         else:
             values[rows] = 0
+
+
+def _chosen(stored: Any, rows: npt.NDArray[np.intp]) -> Any:
+    """In C order, whatever that of the caller's array: the order of later sums follows it."""
+    return np.ascontiguousarray(stored[rows]) if isinstance(stored, np.ndarray) else stored[rows]
 
 
 def _stretched(chances: Floats, usual: float) -> Floats:

@@ -217,7 +217,7 @@ class CellReader:
         if self._missing_codes:
             cleaned = [None if self._is_missing_code(value) else value for value in cleaned]
         merged = [-1 if value is None else index.setdefault(value, len(index)) for value in cleaned]
-        return list(index), np.array(merged, dtype=np.int32)[codes]
+        return list(index), np.array(merged, dtype=np.int32).take(codes)
 
     def refuse_codes(self, block: Block, positions: Positions) -> None:
         """A code with a leading zero, in a column that its first cells made numeric."""
@@ -367,11 +367,15 @@ def _mask(truths: pa.BooleanArray) -> NDArray[np.bool_]:
 
 
 def unique_inverse(column: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """As NumPy's, which takes longer to sort a million labels than a GPU takes to fit them."""
+    """As NumPy's, which takes longer to sort a million labels than a GPU takes to fit them.
+
+    The indices may be the column itself.
+    """
     if column.dtype.kind in "biu" and 0 <= column.min(initial=0) <= column.max(initial=0) < 2**16:
         numbers = column.astype(np.intp, copy=False)
         is_used = np.bincount(numbers) > 0
-        return np.flatnonzero(is_used).astype(column.dtype), (is_used.cumsum() - 1)[numbers]
+        indices = numbers if is_used.all() else (is_used.cumsum() - 1)[numbers]
+        return np.flatnonzero(is_used).astype(column.dtype), indices
     return np.unique(column, return_inverse=True)
 
 

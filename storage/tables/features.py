@@ -1,5 +1,8 @@
 """From a table's numbers and levels to rows of features, in the narrowest type that holds them."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -7,6 +10,7 @@ from numpy.typing import NDArray
 
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.errors import InputError
+from gatewright.storage.tables.limits import THREADS
 from gatewright.storage.tables.matrices import (
     added,
     as_sparse_rows,
@@ -27,19 +31,33 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 STORED_TYPES: list[np.dtype[Any]] = [np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)]
-TILE_VALUES = 2**16
+# A tile stays in the cache while it is read several times.
+TILE_BYTES = 1 << 19
+BYTES_FOR_THREADS = 1 << 24
 
 
 def narrowest_type(matrix: Matrix, at_least: np.dtype[Any] = STORED_TYPES[0]) -> np.dtype[Any]:
     """The first of uint8, float32 and float64 that holds every value. Floats hold NaN."""
     if isinstance(matrix, SparseRows):
         return narrowest_type(matrix.sparse.data[:, None], narrowest_type(matrix.dense, at_least))
-    step = max(TILE_VALUES // max(matrix.shape[1], 1), 1)
     for dtype in STORED_TYPES[STORED_TYPES.index(at_least) : -1]:
-        tiles = (matrix[start : start + step] for start in range(0, len(matrix), step))
-        if np.can_cast(matrix.dtype, dtype) or all(_holds(dtype, tile) for tile in tiles):
+        if np.can_cast(matrix.dtype, dtype) or in_every_tile(partial(_holds, dtype), matrix):
             return dtype
     return STORED_TYPES[-1]
+
+
+def in_every_tile(holds: Callable[[NDArray[Any]], bool], values: NDArray[Any]) -> bool:
+    """Whether something holds of all values. A large array is read on several threads."""
+    values = values.T if values.flags.fnc else values
+    step = max(TILE_BYTES // max(values[:1].nbytes, 1), 1)
+
+    def in_part(part: NDArray[Any]) -> bool:
+        return all(holds(part[start : start + step]) for start in range(0, len(part), step))
+
+    if values.nbytes < BYTES_FOR_THREADS:
+        return in_part(values)
+    with ThreadPoolExecutor(THREADS) as threads:
+        return holds(values[:step]) and all(threads.map(in_part, np.array_split(values, THREADS)))
 
 
 def _holds(dtype: np.dtype[Any], values: NDArray[Any]) -> bool:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gatewright.kernels.logistic.moments import TILE_VALUES
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.tables.runs import Indices, Positions
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-TILE_VALUES = 2**16
 REMEMBERED_SHAPES = 64
 
 

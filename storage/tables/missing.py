@@ -1,7 +1,6 @@
 """Finding the cells that are missing, and the numbers that are too large to compute with."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,13 @@ from numpy.typing import NDArray
 
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.tables.cells import CellReader
-from gatewright.storage.tables.limits import MAX_MAGNITUDE, THREADS
+from gatewright.storage.tables.features import in_every_tile
+from gatewright.storage.tables.limits import MAX_MAGNITUDE
 from gatewright.storage.tables.problems import FULL_ENTRIES
 from gatewright.storage.tables.table import Block, Roles
 from gatewright.storage.wording import setting
 
 Mask = NDArray[np.bool_]
-# A tile stays in the cache from its minimum to its maximum, so memory is read once.
-TILE_BYTES = 1 << 19
-BYTES_FOR_THREADS = 1 << 24
 
 
 def count_gaps(
@@ -56,18 +53,9 @@ def blank_columns(numbers: Matrix) -> NDArray[np.intp]:
 def _is_within_limit(values: NDArray[Any]) -> bool:
     if values.dtype.kind != "f" or values.size == 0:
         return True
-    values = values.T if values.flags.f_contiguous else values
-    if values.nbytes < BYTES_FOR_THREADS:
-        return _are_tiles_within_limit(values)
-    with ThreadPoolExecutor(THREADS) as threads:
-        return all(threads.map(_are_tiles_within_limit, np.array_split(values, THREADS)))
-
-
-def _are_tiles_within_limit(values: NDArray[Any]) -> bool:
-    step = max(TILE_BYTES // max(values[:1].nbytes, 1), 1)
-    tiles = (values[start : start + step] for start in range(0, len(values), step))
-    return all(
-        float(tile.min()) >= -MAX_MAGNITUDE and float(tile.max()) <= MAX_MAGNITUDE for tile in tiles
+    return in_every_tile(
+        lambda tile: float(tile.min()) >= -MAX_MAGNITUDE and float(tile.max()) <= MAX_MAGNITUDE,
+        values,
     )
 
 

@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse
 
 from gatewright.accel.backends.opencl.stored_rows import StoredRows
+from gatewright.accel.backends.opencl.upload import Uploader
 from gatewright.accel.worker import columns_task
 from gatewright.accel.worker.binding import bind
 from gatewright.accel.worker.gradient_task import GradientTask
@@ -17,7 +18,8 @@ from gatewright.flows import LogisticRegression, Session, train
 from gatewright.flows.options.training import TrainSettings
 from gatewright.flows.stages import in_memory
 from gatewright.flows.stages.training.plan import FitPlan
-from gatewright.storage.tables import missing
+from gatewright.storage.errors import InputError
+from gatewright.storage.tables import features, missing
 from gatewright.storage.tables.in_memory import InMemory
 from gatewright.storage.tables.readers.arrays import Arrays
 from gatewright.storage.tables.writing import store
@@ -134,6 +136,64 @@ def test_the_bits_do_not_depend_on_who_measures_and_scales_the_rows(monkeypatch)
     assert len(called) == 2
 
 
+@pytest.fixture
+def uploads(monkeypatch):
+    """Any array counts as large, and the device takes rows as a GPU does. Lists how many."""
+    taken, opened = [], StoredRows.__init__
+
+    def as_on_a_gpu(self, runtime):
+        opened(self, runtime)
+        self._is_gpu = True
+
+    def counted(real):
+        def send(self, buffer, rows, *given):
+            shards = rows if isinstance(rows, list) else [rows]
+            taken.extend(len(own) for own in shards if own.shape[1] == 11)  # no known-answer case
+            return real(self, buffer, rows, *given)
+
+        return send
+
+    monkeypatch.setattr(columns_task, "LARGE_VALUES", 0)
+    monkeypatch.setattr(StoredRows, "__init__", as_on_a_gpu)
+    for name in ("write", "write_all"):
+        monkeypatch.setattr(Uploader, name, counted(getattr(Uploader, name)))
+    return taken
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("uint8", marks=pytest.mark.slow)])
+def test_rows_cross_to_a_card_once_unless_it_lacks_the_room(dtype, uploads, monkeypatch):
+    X, y = drawn(3000, 11, 2)
+    X = np.abs(20 * X).astype(dtype, order="F")
+
+    def fitted(**options):
+        uploads.clear()
+        result = train(X, y, **QUIET | {"device": "cpu"}, l2=1e-3, **options)
+        return result.coef, sum(uploads) / len(X)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(columns_task, "LARGE_VALUES", X.size + 1)
+        on_host, _ = fitted()
+    monkeypatch.setattr(missing, "in_every_tile", None)
+    coef, trips = fitted()
+    assert trips == 1
+    assert np.array_equal(coef, on_host)
+    coef, trips = fitted(device_memory=X.nbytes + 8 * len(X))
+    assert trips > 2
+    assert np.array_equal(coef, on_host)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e101])
+def test_a_value_that_the_device_finds_bad_is_named_as_the_host_names_it(value, uploads):
+    X, y = drawn(1300, 11, 2)
+    X[777, 9] = value
+    with pytest.raises(InputError, match="row 778, column 10") as on_host:
+        train(X, y, **QUIET)
+    with pytest.raises(InputError) as on_device:
+        train(X, y, **QUIET | {"device": "cpu"})
+    assert any(uploads)
+    assert str(on_device.value) == str(on_host.value)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["array", "sparse"])
 def test_an_estimator_has_the_same_bits_in_memory_and_on_workers(kind, tmp_path, monkeypatch):
@@ -160,8 +220,8 @@ def test_a_fit_leaves_an_array_alone_and_the_next_sees_a_change(dtype):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e101])
 def test_a_bad_value_is_found_in_any_tile(order, value, monkeypatch):
-    monkeypatch.setattr(missing, "TILE_BYTES", 100)
-    monkeypatch.setattr(missing, "BYTES_FOR_THREADS", 0)
+    monkeypatch.setattr(features, "TILE_BYTES", 100)
+    monkeypatch.setattr(features, "BYTES_FOR_THREADS", 0)
     for row, column in ((0, 0), (50, 1), (100, 4)):
         X = np.ones((101, 5), order=order)
         X[row, column] = value

@@ -26,7 +26,7 @@ from gatewright.accel.checks import Check, fold_check, own_shape_check, sample_c
 from gatewright.accel.engines import DenseScorer, FoldEngine, GradientEngine, Limits, NetworkEngine
 from gatewright.accel.threads import in_thread
 from gatewright.kernels.logistic.known_answer import narrow_twin
-from gatewright.kernels.logistic.moments import MeasureColumns
+from gatewright.kernels.logistic.moments import ColumnKernel
 from gatewright.kernels.logistic.plan import round_up
 from gatewright.kernels.logistic.problem import Floats, Problem
 from gatewright.kernels.logistic.sample_products import SampleProducts, Singles
@@ -97,7 +97,7 @@ class OpenCLAccelerator(Accelerator):
 
         return scores
 
-    def column_kernel(self) -> MeasureColumns | None:
+    def column_kernel(self) -> ColumnKernel | None:
         return StoredRows(self.runtime).measure if Ability.SCORES in self.device.abilities else None
 
     def scaling_kernel(self) -> ScaleRows | None:

@@ -24,7 +24,6 @@ from gatewright.accel.backends.opencl.compilers import Compilers
 from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLPictures
 from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.tile_store import NETWORKS, read_winners
-from gatewright.accel.backends.opencl.upload import Uploader
 from gatewright.accel.engines import Batch, Limits, NetworkEngine
 from gatewright.kernels.network.graph import LARGEST_HALF, Floats, Layer, Network
 from gatewright.kernels.network.opencl import layout, moves
@@ -126,7 +125,6 @@ class OpenCLNetwork(NetworkEngine):
         self._inputs = [
             [runtime.allocate(input_bytes) for _ in self._queues] for _ in range(INPUT_BUFFERS)
         ]
-        self._uploader = Uploader(runtime)
         tiles = read_winners(runtime.device, NETWORKS) if tiles is None else tiles
 
         def launches_of(layer: Layer) -> list[Launch]:
@@ -255,7 +253,6 @@ class OpenCLNetwork(NetworkEngine):
         # Nothing else refers to the weights, so each buffer is freed with its step.
         self.steps.clear()
         self._entrances.clear()
-        self._uploader.close()
         for buffer in (self._pool, *itertools.chain(*self._inputs)):
             buffer.release()
         del self._pool
@@ -266,7 +263,7 @@ class OpenCLNetwork(NetworkEngine):
             if isinstance(part, OpenCLPictures):
                 part.copy_to(buffer)
             else:
-                self._uploader.write(buffer, np.ascontiguousarray(part, dtype))
+                self._runtime.uploader.write(buffer, np.ascontiguousarray(part, dtype))
 
     def _entrances_for(self, scaling: PixelScaling | None) -> list[list[Step]]:
         """For each of the input buffers, the steps from it to the network's input."""

@@ -91,7 +91,7 @@ def _load_pack(
     values = runtime.allocate_lasting(total * row_bytes(plan))
     labels = np.zeros(total, np.int32)
     weights = np.zeros(total, np.float32)
-    blocks = []
+    firsts = []
     start = 0
     for padded in padded_counts:
         shard = next(shards)
@@ -106,8 +106,7 @@ def _load_pack(
             runtime.write(values, given, start * row_bytes(plan))
         labels[start : start + rows] = shard.labels
         weights[start : start + rows] = 1 if shard.weights is None else shard.weights
-        for offset in range(0, padded, plan.block_rows):
-            blocks.append((start + offset, min(plan.block_rows, padded - offset)))
+        firsts.append(np.arange(start, start + padded, plan.block_rows, dtype=np.int32))
         start += padded
     if plan.half_pairs and plan.problem.row_type == "float32":
         steps = total * plan.padded_features // STEP
@@ -115,6 +114,6 @@ def _load_pack(
         runtime.launch(
             split, (round_up(steps, SPLIT_ITEMS),), (SPLIT_ITEMS,), values, np.int64(steps)
         )
-    table = runtime.upload(np.array(blocks, np.int32))
-    edges = np.array([first for first, _ in blocks] + [total], np.int32)
+    edges = np.concatenate([*firsts, [np.int32(total)]], dtype=np.int32)
+    table = runtime.upload(np.column_stack([edges[:-1], np.diff(edges)]))
     return Pack(values, runtime.upload(labels), runtime.upload(weights), table, edges)

@@ -24,6 +24,7 @@ from gatewright.accel.backends.icd import (
     require_success,
     signal_handlers_kept,
 )
+from gatewright.accel.backends.opencl.upload import Uploader
 from gatewright.kernels.sources import program_text
 from gatewright.kernels.target import PAGE_BYTES, Target, page_aligned
 from gatewright.storage.errors import DeviceError
@@ -72,6 +73,8 @@ class Runtime:
         self._kernels: dict[tuple[str, str], cl.Kernel] = {}
         self._launching = threading.Lock()
         self._unchecked = _Unchecked()
+        self.uploader = Uploader(self)
+        """Shared by all jobs, since pinning its memory takes longer than a small one."""
         if self.target.is_gpu and self.target.local_bytes:
             self.target = self.with_proven_local_memory(self.target)
 

@@ -128,11 +128,18 @@ def open_sparse(arrays: Arrays, name: str, start: int = 0) -> Table:
 
 
 def is_dask(data: Any) -> bool:
-    return hasattr(type(data), "__dask_graph__")
+    """xarray's arrays have a graph too, but are read as NumPy's are."""
+    return hasattr(type(data), "__dask_graph__") and hasattr(type(data), "visualize")
 
 
 def is_partitioned(source: Source) -> TypeGuard[Arrays]:
     return isinstance(source, Arrays) and is_dask(source.X)
+
+
+def is_matrix(source: Source) -> bool:
+    """An array or a sparse matrix of numbers, which a dataset only has to view."""
+    dtype = getattr(source.X, "dtype", None) if isinstance(source, Arrays) else None
+    return getattr(dtype, "kind", "O") in NUMBER_KINDS
 
 
 def eager(data: Any) -> Any:
@@ -147,7 +154,12 @@ def with_named_index(arrays: Arrays, names: Collection[str]) -> Arrays:
     frame = arrays.X
     if not (names and hasattr(frame, "reset_index") and hasattr(frame, "columns")):
         return arrays
-    levels = getattr(frame, "_meta", frame).index.names
+    like = frame
+    if is_dask(frame):
+        from dask.dataframe.dispatch import make_meta
+
+        like = make_meta(frame)
+    levels = like.index.names
     if not (named := [level for level in levels if level in names and level not in frame.columns]):
         return arrays
     if not is_dask(frame):

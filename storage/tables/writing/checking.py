@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.logistic.sparse_rows import SparseRows
+from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.errors import InputError
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.cells import CellReader, Clues
@@ -24,10 +24,13 @@ from gatewright.storage.tables.problems import Problem
 from gatewright.storage.tables.schema import Level
 from gatewright.storage.tables.spelling import Spelling
 from gatewright.storage.tables.table import Block, Roles, Table
+from gatewright.storage.tables.writing.form import looks_full
 from gatewright.storage.tables.writing.groups import group_keys
 from gatewright.storage.tables.writing.spool import Piece
 from gatewright.storage.tables.writing.vocabulary import Counted
 from gatewright.storage.wording import setting
+
+FIRST_ROWS = 1 << 14
 
 
 class Coded(NamedTuple):
@@ -40,10 +43,15 @@ class Coded(NamedTuple):
 
     def counted(self, kept: NDArray[np.bool_], places: Sequence[int]) -> Counted:
         """`places` are those of the kept rows."""
-        slots = self.codes[kept].astype(np.intp) + 1  # The first is for missing cells.
+        codes = self.codes if len(places) == len(self.codes) else self.codes[kept]
+        slots = np.add(codes, 1, dtype=np.intp)  # The first is for missing cells.
         counts = np.bincount(slots)
         firsts = np.full(len(counts), len(slots))
-        np.minimum.at(firsts, slots, np.arange(len(slots)))
+        # The first rows usually show every value.
+        for seen in (slots[:FIRST_ROWS], slots):
+            np.minimum.at(firsts, seen, np.arange(len(seen)))
+            if np.all(firsts[counts > 0] < len(slots)):
+                break
         used = np.flatnonzero(counts[1:]).astype(np.int32)
         used = used[firsts[used + 1].argsort()]
         first_places = [places[row] for row in firsts[used + 1].tolist()]
@@ -88,6 +96,8 @@ class RowChecker:
     roles: Roles
     options: ShardOptions
     conversions: dict[int, Conversion]
+    defers_range: bool = False
+    """Whether a plain matrix's values are left unread, for its statistics to vouch for."""
 
     def portable(self) -> Self:
         """Without the first part's cells and reader, which a worker has no use for."""
@@ -128,7 +138,10 @@ class RowChecker:
             None if roles.label is None else table.title(roles.label),
         )
         weights = _read_weights(cells, block, roles.weight)
-        gaps = count_gaps(cells, block, numbers, roles, [column.codes for column in categories])
+        if self.defers_range and _is_plain(numbers, roles):
+            gaps = np.zeros(len(block), np.int64)
+        else:
+            gaps = count_gaps(cells, block, numbers, roles, [column.codes for column in categories])
 
         unusable = gaps > 0 if self.options.missing == "drop" else np.zeros(len(block), dtype=bool)
         if block.empty is not None:
@@ -147,7 +160,7 @@ class RowChecker:
             numbers,
             levels.reshape(len(categories), len(block)).T,
             labels.codes,
-            np.ones(len(block)) if weights is None else weights,
+            np.broadcast_to(1.0, len(block)) if weights is None else weights,
             groups,
         )
         kept, places = ~unusable, block.places
@@ -173,7 +186,7 @@ class RowChecker:
             examples=[each.examples() for each in words],
             labels=labels.counted(kept, places),
             weighted=weights is not None,
-            filled_cells=int(gaps[kept].sum()),
+            filled_cells=int(gaps.sum(where=kept)) if gaps.any() else 0,
             blank=blank_columns(numbers) if gaps.all() else np.zeros(0, np.intp),
             clues=found.clues,
             problems=found.problems,
@@ -188,6 +201,13 @@ class RowChecker:
             fix = f"Fill it in, or pass {setting('missing', 'drop')}."
             cells.report(block, at, refused, "missing", fault, fix)
         return missing
+
+
+def _is_plain(numbers: Matrix, roles: Roles) -> bool:
+    """Whether these numbers will be the stored rows, and nothing computes with them before."""
+    if isinstance(numbers, SparseRows) or roles.categorical or roles.hashed:
+        return False
+    return numbers.dtype.itemsize <= 8 and looks_full(numbers)
 
 
 def _no_blocks(*_: Sequence[int]) -> Iterator[Block]:

@@ -74,10 +74,11 @@ class Encoder(NamedTuple):
     def code_type(self) -> np.dtype[Any]:
         return np.min_scalar_type(-1 - max(span.stop - span.start for span in self.layout.one_hot))
 
-    def only_converts(self, piece: Piece) -> bool:
-        """Whether the rows are the piece's numbers, but for their type and order."""
+    @property
+    def only_converts(self) -> bool:
+        """Whether the rows are a piece's numbers, but for their type and order."""
         is_whole = len(self.layout.numeric) == self.layout.width and not self.layout.is_sparse
-        return is_whole and self.fill is None and isinstance(piece.numbers, np.ndarray)
+        return is_whole and self.fill is None
 
     def sums(self, _: int, piece: Piece) -> SparseSums:
         piece = piece.recoded(self.codes)
@@ -85,10 +86,14 @@ class Encoder(NamedTuple):
         rows = self.layout.completed(placed, piece.levels, None, self.fill)
         return SparseSums.of(rows.sparse, piece.weights if self.weighted else None)
 
-    def encoded(self, piece: Piece) -> tuple[Matrix, Chunks]:
+    def encoded(self, piece: Piece, *, converts: bool = True) -> tuple[Matrix, Chunks]:
         """The rows as they will be read, and what is stored."""
         piece = piece.recoded(self.codes)
-        rows, chunks = (self._sparse if self.layout.is_sparse else self._dense)(piece)
+        if converts:
+            rows, chunks = (self._sparse if self.layout.is_sparse else self._dense)(piece)
+        else:
+            assert isinstance(piece.numbers, np.ndarray)
+            rows, chunks = piece.numbers, {ROWS: piece.numbers}
         if not chunks[self.dense_name].shape[1]:
             del chunks[self.dense_name]
             chunks.pop(FILLED, None)

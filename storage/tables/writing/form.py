@@ -110,13 +110,18 @@ def choose_shard_rows(rows: int, row_bytes: int, requested: int | None) -> int:
     return requested
 
 
+def looks_full(numbers: NDArray[Any]) -> bool:
+    """Whether a glance shows that an array will stay dense."""
+    if numbers.shape[1] <= NARROW:
+        return True
+    glanced = numbers[:: len(numbers) // GLANCED_ROWS + 1]
+    return bool(np.count_nonzero(glanced) >= FILLED_SHARE * glanced.size)
+
+
 def thinned(piece: Piece) -> Piece:
     """With its numbers sparse, if they are a wide array of mostly zeros."""
     numbers = piece.numbers
-    if isinstance(numbers, SparseRows) or numbers.shape[1] <= NARROW:
-        return piece
-    glanced = numbers[:: len(numbers) // GLANCED_ROWS + 1]
-    if np.count_nonzero(glanced) >= FILLED_SHARE * glanced.size:
+    if isinstance(numbers, SparseRows) or looks_full(numbers):
         return piece
     if np.count_nonzero(numbers) >= FILLED_SHARE * numbers.size:
         return piece

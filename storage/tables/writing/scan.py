@@ -45,13 +45,16 @@ class Scan:
         *,
         needs_labels: bool,
         conversions: dict[int, Conversion] | None = None,
+        defers_range: bool = False,
     ) -> None:
         """`conversions` are those that an earlier pass settled."""
         self.first, self.options = first, options
         self.roles = choose_roles(first, options, needs_labels=needs_labels)
         self._problems = Problems()
         self._recognition = Recognition(first, self.roles, options, conversions)
-        self.checker = RowChecker(first, self.roles, options, self._recognition.assumed)
+        self.checker = RowChecker(
+            first, self.roles, options, self._recognition.assumed, defers_range
+        )
         finder = ColumnFinder(first)
         named = {finder.find(name) for name in options.categorical}
         typed = {at for at, cells in first.sample.items() if pa.types.is_dictionary(cells.type)}

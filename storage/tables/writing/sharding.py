@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ from gatewright.storage.tables.in_memory import InMemory, Target
 from gatewright.storage.tables.limits import MAX_DENSE_FEATURES, check_feature_count
 from gatewright.storage.tables.manifest import ColumnStatistics, Manifest
 from gatewright.storage.tables.options import DEFAULT_OPTIONS, INHERITED_OPTIONS, ShardOptions
-from gatewright.storage.tables.readers.arrays import Source
+from gatewright.storage.tables.readers.arrays import Source, is_matrix
 from gatewright.storage.tables.readers.files import EachPart, RunTasks, in_turn
 from gatewright.storage.tables.readers.sources import Parts, open_tables, source_files, source_name
 from gatewright.storage.tables.schema import Level, Schema, SourceColumns
@@ -65,7 +65,8 @@ def write_dataset(
     if is_dataset(source):
         Dataset.open(name)
         raise InputError(f"{name} is a dataset already. Train on it, or shard its source again.")
-    return write_tables(
+    write = partial(
+        write_tables,
         partial(open_tables, source, options, each_part=each_part, run_tasks=run_tasks),
         location if isinstance(location, InMemory) else Location(location),
         options,
@@ -77,6 +78,12 @@ def write_dataset(
         each_part=each_part,
         on_workers=run_tasks is not None,
     )
+    is_on_device = isinstance(location, InMemory) and location.on_device is not None
+    if is_on_device and options.missing == "error" and is_matrix(source):
+        # The statistics show whether a value is out of range. Only then must the host find it.
+        with suppress(InputError):
+            return write(defers_range=True)
+    return write()
 
 
 def write_tables(
@@ -92,6 +99,7 @@ def write_tables(
     provenance: Mapping[str, Any] | None = None,
     each_part: EachPart = in_turn,
     on_workers: bool = False,
+    defers_range: bool = False,
 ) -> Dataset:
     def scanned(
         spools: ExitStack, conversions: dict[int, Conversion] | None
@@ -99,7 +107,13 @@ def write_tables(
         source = open_source()
         shared = _shared_spool(source, folder) if on_workers else None
         first, tables = (shared.first(), iter(())) if shared else _first_with_rows(iter(source))
-        scan = Scan(first, options, needs_labels=for_training, conversions=conversions)
+        scan = Scan(
+            first,
+            options,
+            needs_labels=for_training,
+            conversions=conversions,
+            defers_range=defers_range,
+        )
 
         def count(block: CheckedRows) -> Recoding:
             codes = scan.add(block)

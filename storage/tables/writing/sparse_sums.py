@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.storage.tables.matrices import TILE_VALUES, csr
+from gatewright.kernels.logistic.moments import TILE_VALUES
+from gatewright.storage.tables.matrices import csr
 from gatewright.storage.tables.runs import Indices
 
 if TYPE_CHECKING:

@@ -77,7 +77,7 @@ class Piece(NamedTuple):
         levels = np.empty_like(self.levels)
         for at, index in enumerate(codes.levels):
             levels[:, at] = index[self.levels[:, at]]
-        return self._replace(levels=levels, labels=codes.labels[self.labels])
+        return self._replace(levels=levels, labels=codes.labels.take(self.labels))
 
 
 def _csr_arrays(name: str, sparse: "csr_array") -> dict[str, NDArray[Any]]:
@@ -161,7 +161,7 @@ class Spool:
         self, function: Callable[[int, Piece], Result], rows: int, count: int | None = None
     ) -> Iterator[Result]:
         """Unlike a pool's own `map`, this holds only a few pieces in memory at a time."""
-        numbered = enumerate(islice(self._in_pieces_of(rows), count))
+        numbered = enumerate(islice(self.in_pieces_of(rows), count))
         if count == 1 or self._view_bytes + self._memory_bytes < BYTES_FOR_THREADS:
             yield from starmap(function, numbered)
             return
@@ -174,7 +174,7 @@ class Spool:
             while running:
                 yield running.popleft().result()
 
-    def _in_pieces_of(self, rows: int) -> Iterator[Piece]:
+    def in_pieces_of(self, rows: int) -> Iterator[Piece]:
         """All rows, cut the same way however they arrived."""
         waiting: list[Piece] = []
         count = 0

@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.logistic.moments import MeasureColumns, Moments, measure_columns
-from gatewright.storage.tables.dataset import Shard
+from gatewright.kernels.logistic.moments import Columns, Moments, Weighted
 from gatewright.storage.tables.manifest import ColumnStatistics
 
 Floats = NDArray[np.float64]
@@ -27,11 +26,10 @@ class Summary:
     squared_weights: float
 
     @classmethod
-    def of(cls, shard: Shard, measure: MeasureColumns = measure_columns) -> Self:
-        rows, _, weights = shard
-        assert isinstance(rows, np.ndarray)
+    def of(cls, shard: Weighted, columns: Columns) -> Self:
+        rows, weights = shard
         squared_weights = len(rows) if weights is None else float(np.square(weights).sum())
-        return cls(*measure(rows, weights), squared_weights)
+        return cls(*columns, squared_weights)
 
     def merged(self, other: "Summary") -> "Summary":
         plain, is_plain = self.plain.merged(other.plain), self.weighted is self.plain
@@ -43,8 +41,7 @@ class Summary:
             self.squared_weights + other.squared_weights,
         )
 
-    def statistics(self, sample: NDArray[Any]) -> ColumnStatistics:
-        median, spread = _median_and_spread(sample)
+    def statistics(self, median: Floats, spread: Floats) -> ColumnStatistics:
         largest_deviation = np.maximum(self.maximum - median, median - self.minimum)
         # Weights are relative, as in Spark: their scale does not matter.
         correction = self.squared_weights / (self.weighted.weight or 1.0)
@@ -74,7 +71,8 @@ def sample_positions(rows: int, features: int) -> NDArray[np.int64]:
     return np.unique((np.arange(count) * GOLDEN_RATIO % 1 * rows).astype(np.int64))
 
 
-def _median_and_spread(sample: NDArray[Any]) -> tuple[Floats, Floats]:
+@np.errstate(all="ignore")  # The range may not be checked yet.
+def median_and_spread(sample: NDArray[Any]) -> tuple[Floats, Floats]:
     columns = np.array(sample.T, dtype=np.float64, order="C")
     columns.sort(axis=1)
     median = _median_from(columns, np.zeros(len(columns), dtype=np.int64))

@@ -1,13 +1,15 @@
 """Writing shards, and summing up what they hold."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
+from itertools import starmap
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.logistic.moments import MeasureColumns, measure_columns
+from gatewright.kernels.logistic.moments import Weighted, measure_columns
 from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.storage.tables.dataset import (
     CODES,
@@ -22,11 +24,16 @@ from gatewright.storage.tables.dataset import (
     ROWS,
     WEIGHTS,
     Dataset,
-    Shard,
     checksum,
 )
 from gatewright.storage.tables.features import FeatureLayout, narrowest_type
-from gatewright.storage.tables.in_memory import InMemory, MemoryDataset, MemoryShards, Target
+from gatewright.storage.tables.in_memory import (
+    InMemory,
+    MeasureOnDevice,
+    MemoryDataset,
+    MemoryShards,
+    Target,
+)
 from gatewright.storage.tables.limits import check_model_size
 from gatewright.storage.tables.manifest import (
     COUNTS,
@@ -45,8 +52,12 @@ from gatewright.storage.tables.writing.encoding import Chunks, Encoder, Encoding
 from gatewright.storage.tables.writing.form import Form, choose_shard_rows
 from gatewright.storage.tables.writing.gaps import recorded_means
 from gatewright.storage.tables.writing.sparse_sums import COUNT, SparseSums
-from gatewright.storage.tables.writing.spool import Piece, Pieces
-from gatewright.storage.tables.writing.statistics import Summary, sample_positions
+from gatewright.storage.tables.writing.spool import Piece, Pieces, Spool
+from gatewright.storage.tables.writing.statistics import (
+    Summary,
+    median_and_spread,
+    sample_positions,
+)
 from gatewright.storage.tables.writing.zarr_shards import ArrayPlan, ZarrShards
 
 # Compression costs more time than it saves, unless most values of the first rows are zeros.
@@ -64,7 +75,7 @@ class _Written(NamedTuple):
 
     record: ShardRecord
     checksums: dict[str, str]
-    summary: Summary
+    summary: Summary | None
     sample: NDArray[Any]
     nonzeros: NDArray[np.intp] | int
     class_totals: NDArray[np.float64]
@@ -76,7 +87,8 @@ class _Sink(NamedTuple):
 
     arrays: ZarrShards | MemoryShards
     checksum: Checksum
-    measure: MeasureColumns
+    on_device: MeasureOnDevice | None = None
+    """Measures the shards once all are written."""
 
 
 def store_shards(
@@ -113,11 +125,10 @@ def store_shards(
     if sums is not None:
         plans |= _sparse_plans(encoder, form, sums)
     if isinstance(target, InMemory):
-        sink = _Sink(
-            MemoryShards(), checksum if target.is_identified else _unsummed, target.measure
-        )
+        on_device = target.on_device if encoder.dense_name == ROWS else None
+        sink = _Sink(MemoryShards(), checksum if target.is_identified else _unsummed, on_device)
     else:
-        sink = _Sink(ZarrShards(target, plans, width), checksum, measure_columns)
+        sink = _Sink(ZarrShards(target, plans, width), checksum)
     arrays = sink.arrays
     if left_out is not None:
         arrays.write_whole(DROPPED, left_out)
@@ -125,16 +136,32 @@ def store_shards(
     sampled = sample_positions(rows, max(width if sums is None else len(encoder.dense_features), 1))
     records, checksums, sample = [], [], []
     total, class_totals, filled_cells, nonzeros = None, np.zeros((2, classes)), 0, np.zeros(1, int)
-    for written in pieces.map(partial(_write, encoder, sink, sampled, classes), shard_rows):
+    write = partial(_write, encoder, sink, sampled, classes)
+    # Threads that only handle labels would spend longer handing over the GIL.
+    is_light = sink.on_device and sink.checksum is _unsummed and encoder.only_converts
+    for written in (
+        starmap(write, enumerate(pieces.in_pieces_of(shard_rows)))
+        if is_light and isinstance(pieces, Spool) and not pieces.has_sparse_parts
+        else pieces.map(write, shard_rows)
+    ):
         records.append(written.record)
         checksums.append(written.checksums)
         sample.append(written.sample)
-        total = written.summary if total is None else total.merged(written.summary)
+        if written.summary is not None:
+            total = written.summary if total is None else total.merged(written.summary)
         nonzeros = nonzeros + written.nonzeros
         class_totals += written.class_totals
         filled_cells += written.filled_cells
-    assert total is not None
-    statistics = total.statistics(np.concatenate(sample))
+    if total is None:
+        assert isinstance(arrays, MemoryShards)
+        assert sink.on_device is not None
+        with ThreadPoolExecutor(1) as thread:
+            robust = thread.submit(median_and_spread, np.concatenate(sample))
+            measured = arrays.measured(len(records), encoder.dtype, sink.on_device)
+            total = reduce(Summary.merged, starmap(Summary.of, measured))
+        statistics = total.statistics(*robust.result())
+    else:
+        statistics = total.statistics(*median_and_spread(np.concatenate(sample)))
     filled, keys = ([each[name] for each in checksums if name in each] for name in (FILLED, GROUPS))
     means: list[float] | Means
     sparse, tables = None, {}
@@ -287,23 +314,27 @@ def _write(
     index: int,
     piece: Piece,
 ) -> _Written:
-    rows, chunks = encoder.encoded(piece)
     # In memory, a converted copy of the caller's rows would be held for the whole job.
-    is_view = isinstance(sink.arrays, MemoryShards) and encoder.only_converts(piece)
+    is_view = isinstance(sink.arrays, MemoryShards) and encoder.only_converts
+    is_view = is_view and isinstance(piece.numbers, np.ndarray)
+    rows, chunks = encoder.encoded(piece, converts=not is_view or sink.checksum is not _unsummed)
     sink.arrays.write(index, chunks | ({ROWS: cast(Any, piece.numbers)} if is_view else {}))
     checksums = {name: sink.checksum(values) for name, values in chunks.items()}
     dense = rows.dense if isinstance(rows, SparseRows) else rows
-    shard = Shard(dense, chunks[LABELS], chunks.get(WEIGHTS))
+    shard = Weighted(dense, chunks.get(WEIGHTS))
     start = index * encoder.shard_rows
-    labels = shard.labels if classes else shard.labels[:0]
+    labels = chunks[LABELS] if classes else chunks[LABELS][:0]
     weights = shard.weights if classes else None
+    counts = np.bincount(labels, None, classes)
     return _Written(
         _record(rows, chunks, checksums, sink.checksum),
         checksums,
-        Summary.of(shard, sink.measure),
+        None if sink.on_device else Summary.of(shard, measure_columns(*shard)),
         dense[sampled[slice(*sampled.searchsorted([start, start + len(rows)]))] - start],
         np.count_nonzero(dense, axis=0) if isinstance(rows, SparseRows) else 0,
-        np.array([np.bincount(labels, each, classes) for each in (None, weights)], np.float64),
+        np.array(
+            [counts, counts if weights is None else np.bincount(labels, weights, classes)], float
+        ),
         0 if encoder.fill is None else piece.gap_count(),
     )
 

@@ -100,7 +100,6 @@ def test_a_batch_that_goes_to_a_gpu_in_pieces_arrives_whole(runtime, monkeypatch
     uploader, values = upload.Uploader(shaped_as(runtime, is_gpu=True)), np.arange(9001)
     buffer, arrived = runtime.allocate(values.nbytes), np.empty_like(values)
     uploader.write(buffer, values)
-    uploader.close()
     runtime.read(buffer, arrived)
     np.testing.assert_array_equal(arrived, values)
 
