@@ -1,7 +1,7 @@
 """ResNet-50 over a folder of JPEG files to a table, as whole commands, beside PyTorch's scripts.
 
     python benchmarks/photo_job.py
-    python benchmarks/photo_job.py --precisions float32 --peers nvjpeg --folder /tmp/photo-job
+    python benchmarks/photo_job.py --precisions float32 --peers nvjpeg pillow
 
 The photos are synthetic and the weights random. Each command first runs on a few photos, which
 fills the caches. The exit status is 1 if a table lacks rows, or the target is missed.
@@ -19,8 +19,18 @@ from architectures import ARCHITECTURES
 from photos import DISTINCT_PHOTOS, write_photos
 
 TARGET = 2.5
-FEW_PHOTOS = 64
+FEW_PHOTOS = DISTINCT_PHOTOS
 PEER = Path(__file__).with_name("photos_torch.py")
+
+
+def seconds_of(command: list[object], photos: Path, table: Path) -> float:
+    began = time.perf_counter()
+    arguments = [str(each) for each in (*command, photos, "--out", table)]
+    subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL)
+    seconds = time.perf_counter() - began
+    if table.read_text().count(".jpg") != len(list(photos.iterdir())):
+        sys.exit(f"The table of {' '.join(arguments)} lacks rows.")
+    return seconds
 
 
 def main() -> int:
@@ -28,7 +38,8 @@ def main() -> int:
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--images", type=int, default=40_000)
     parser.add_argument("--precisions", nargs="+", default=["float32", "float16"])
-    parser.add_argument("--peers", nargs="*", default=["nvjpeg", "pillow"], help="their decoders")
+    parser.add_argument("--peers", nargs="*", default=["nvjpeg"], choices=["nvjpeg", "pillow"])
+    parser.add_argument("--only", choices=["warm-up", "timing"])
     parser.add_argument("--folder", type=Path, help="keeps the photos and the model for next time")
     settings = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,25 +52,22 @@ def main() -> int:
         for own, count in ((few, FEW_PHOTOS), (photos, settings.images)):
             if not own.exists():
                 write_photos(own, count)
-        sizes = [file.stat().st_size for file in sorted(few.iterdir())[:DISTINCT_PHOTOS]]
+        sizes = [file.stat().st_size for file in few.iterdir()]
         print(f"{settings.images:,} JPEG files of {sum(sizes) / len(sizes) / 1e3:.0f} kB:")
 
         infer = [sys.executable, "-m", "gatewright.flows.cli", "infer", model, "--overwrite"]
         infer += ["--device", settings.device, "--preprocess", "imagenet"]
-        ours = {f"Gatewright, {p}": [*infer, "--precision", p] for p in settings.precisions}
+        options = {"float32": [], "float16": ["--precision", "float16"]}
+        ours = {f"Gatewright, {p}": [*infer, *options[p]] for p in settings.precisions}
         peers = {f"PyTorch, float16, {d}": [sys.executable, PEER, d] for d in settings.peers}
         seconds = {}
         for name, command in (ours | peers).items():
-            for images in (few, photos):
-                began = time.perf_counter()
-                arguments = map(str, [*command, images, "--out", table])
-                subprocess.run([*arguments], check=True, stdout=subprocess.DEVNULL)
-                seconds[name] = time.perf_counter() - began
-            print(f"  {name:28}{seconds[name]:6.1f} s", flush=True)
-            if table.read_text().count(".jpg") != settings.images:
-                print("Its table lacks rows.")
-                return 1
-    if not peers:
+            if settings.only != "timing":
+                seconds_of(command, few, table)
+            if settings.only != "warm-up":
+                seconds[name] = seconds_of(command, photos, table)
+                print(f"  {name:28}{seconds[name]:6.1f} s", flush=True)
+    if not (peers and seconds):
         return 0
     ratios = {name: min(seconds[peer] for peer in peers) / seconds[name] for name in ours}
     for name, ratio in ratios.items():

@@ -1,13 +1,15 @@
 // Finds the bit at which each block's AC coefficients start, and its DC value.
 //
 // A work-group takes an image, and each work-item a piece of its scan. An item cannot know where
-// the first code of its piece starts, so it guesses: Huffman codes that are read from a wrong place
-// soon fall into step. Then it starts again from where the item before it ended, until no start
-// changes. The first item's start is right, so by then all are.
+// a code starts in its piece, so it guesses: Huffman codes that are read from a wrong place soon
+// fall into step. Then it starts again from where the item before it ended, until no start
+// changes. The first item's start is known, so by then all are right.
 
 #define SHORTEST_PIECE_BITS 2048u
 // A scan that does not fall into step is given up after an item has read about this much.
 #define MOST_BITS_READ (1u << 23)
+// The first guess is this far from the piece's end, which is nearly always enough.
+#define RUN_UP_BITS 16384u
 #define LARGEST_DC 4095
 
 typedef struct {
@@ -86,12 +88,12 @@ Progress read_piece(__global const Jpeg *jpeg, __local const Codes *codes, State
     return progress;
 }
 
-__kernel __attribute__((reqd_work_group_size(GROUP_ITEMS, 1, 1)))
+__kernel __attribute__((reqd_work_group_size(PIECES, 1, 1)))
 void find_blocks(__global uint *memory, __global const Place *places, __global int *faults) {
     __local Codes codes;
-    __local uint positions[GROUP_ITEMS];
-    __local int phases[GROUP_ITEMS], restarts[GROUP_ITEMS], last_change;
-    __local int4 sums[GROUP_ITEMS];
+    __local uint positions[PIECES];
+    __local int phases[PIECES], restarts[PIECES], last_change;
+    __local int4 sums[PIECES];
     int item = get_local_id(0), image = get_group_id(1);
     __global const uint *words = memory + places[image].file;
     __global const Jpeg *jpeg = (__global const Jpeg *)words;
@@ -100,11 +102,11 @@ void find_blocks(__global uint *memory, __global const Place *places, __global i
     build_codes(jpeg, &codes);
 
     uint length = words[jpeg->ends_at + jpeg->segments - 1];
-    uint piece = max(SHORTEST_PIECE_BITS, (length + GROUP_ITEMS - 1) / GROUP_ITEMS);
+    uint piece = max(SHORTEST_PIECE_BITS, (length + PIECES - 1) / PIECES);
     uint stop = min(length, (item + 1) * piece);
-    State from = {min(length, item * piece), 0, 0};
-    bool has_piece = from.position < length, has_changed = true, is_settled = false;
-    int rounds = clamp((int)(MOST_BITS_READ / piece), 4, GROUP_ITEMS);
+    State from = {max(min(length, item * piece), sub_sat(stop, RUN_UP_BITS)), 0, 0};
+    bool has_piece = item * piece < length, has_changed = true, is_settled = false;
+    int rounds = clamp((int)(MOST_BITS_READ / piece), 4, PIECES + 1);
     for (int round = 1; round <= rounds && !is_settled; round++) {
         if (has_changed) {
             Progress progress = read_piece(jpeg, &codes, from, stop, (int4)(0), false, starts);
@@ -114,9 +116,9 @@ void find_blocks(__global uint *memory, __global const Place *places, __global i
             restarts[item] = progress.has_restarted;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        int before = max(item - 1, 0);
-        State next = {positions[before], phases[before] / 64, phases[before] % 64};
-        has_changed = item > 0 && has_piece && (next.position != from.position ||
+        int phase = item ? phases[item - 1] : 0;
+        State next = {item ? positions[item - 1] : 0, phase / 64, phase % 64};
+        has_changed = has_piece && (next.position != from.position ||
                       next.block != from.block || next.coefficient != from.coefficient);
         if (has_changed) {
             from = next;

@@ -87,7 +87,7 @@ void build_codes(__global const Jpeg *jpeg, __local Codes *codes) {
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int entry = item; entry < tables << QUICK_BITS; entry += GROUP_ITEMS) {
+    for (int entry = item; entry < tables << QUICK_BITS; entry += get_local_size(0)) {
         int table = entry >> QUICK_BITS, start = entry & ((1 << QUICK_BITS) - 1);
         int bits = start << (LONGEST_CODE - QUICK_BITS);
         codes->quick[table][start] = find_code(jpeg, codes, table, bits, 1, QUICK_BITS);

@@ -185,12 +185,15 @@ def _needed_mcus(inputs: range, size: int, luma_blocks: int, is_mirrored: bool) 
     return range(max(0, start - 1) // (8 * luma_blocks), mcus(min(size, stop + 1), luma_blocks))
 
 
-def program(group_items: int) -> str:
+def program(pieces: int, group_items: int) -> str:
+    """`pieces` is the size of a work-group of `find_blocks`, and `group_items` of the others."""
+
     def along_diagonals(place: int) -> tuple[int, int]:
         y, x = divmod(place, 8)
         return x + y, y if (x + y) % 2 else x
 
     constants: dict[str, int | str] = {
+        "PIECES": pieces,
         "GROUP_ITEMS": group_items,
         "WEIGHT_BITS": WEIGHT_BITS,
         "ZIGZAG_ORDER": ", ".join(map(str, sorted(range(64), key=along_diagonals))),

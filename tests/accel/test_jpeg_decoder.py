@@ -65,7 +65,9 @@ def test_every_usual_kind_of_file_gets_pillows_pixels(decoder):
 
 
 @pytest.mark.slow
-def test_long_scans_fall_into_step_even_across_flat_parts(decoder):
+def test_long_scans_fall_into_step_even_across_flat_parts(runtime, monkeypatch):
+    monkeypatch.setattr(jpeg_decoder, "PIECES", 64)  # so that they are as long as a large photo's
+    decoder = OpenCLJpegDecoder(runtime, MEMORY_BYTES)
     pixels = noise(0, 600, 800)
     pixels[100:500] = 255
     files = [encoded(pixels, "JPEG", quality=quality) for quality in (30, 100)]
@@ -166,7 +168,7 @@ from gatewright.accel.backends.opencl import jpeg_decoder
 from support.jpegs import damaged, left_to_pillow, varied
 from support.oclgrind import oclgrind_runtime
 
-jpeg_decoder.GROUP_ITEMS, jpeg_decoder.GROUPS_PER_UNIT = 16, 1
+jpeg_decoder.PIECES, jpeg_decoder.GROUP_ITEMS, jpeg_decoder.GROUPS_PER_UNIT = 8, 16, 1
 decoder = jpeg_decoder.OpenCLJpegDecoder(oclgrind_runtime(), 1 << 20)
 assert left_to_pillow(decoder, varied(3, largest=50)) == []
 assert left_to_pillow(decoder, damaged(16, largest=40))

@@ -15,7 +15,9 @@ from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.kernels.images.packed_jpeg import PackedJpegs, program
 from gatewright.storage.images.device_pictures import DevicePictures, JpegDecoder
 
-GROUP_ITEMS = 256
+# Work-items for one scan, and in a work-group of the other kernels. More pieces would suit large
+# photos, and fewer small ones.
+PIECES, GROUP_ITEMS = 512, 256
 # Enough work-groups to keep each compute unit busy, however few the images are.
 GROUPS_PER_UNIT = 16
 # In one launch.
@@ -44,7 +46,10 @@ class OpenCLPictures(DevicePictures):
         runtime, picked = self.runtime, np.empty((len(self), len(places), 3), np.uint8)
         chosen, output = runtime.upload(places.astype(np.int32)), runtime.allocate(picked.nbytes)
         first, pixels, count = map(np.int32, (self.first, math.prod(self.shape[1:3]), len(places)))
-        kernel, group = runtime.shared_kernel(self.program, "pick_pixels"), _group_items(runtime)
+        kernel, group = (
+            runtime.shared_kernel(self.program, "pick_pixels"),
+            _fitting(GROUP_ITEMS, runtime),
+        )
         arguments = (self.buffer, first, pixels, chosen, count, output)
         runtime.launch(kernel, (group, len(self)), (group, 1), *arguments)
         runtime.read(output, picked)
@@ -65,10 +70,10 @@ class OpenCLJpegDecoder(JpegDecoder):
     def __init__(self, runtime: Runtime, memory_bytes: int) -> None:
         """`memory_bytes` are for files and their samples. The pictures come on top."""
         self._runtime, self._for_pictures = runtime.with_own_queue(), runtime.with_own_queue()
-        self._group = _group_items(runtime)
-        self._program = program(self._group)
+        self._pieces, self._group = _fitting(PIECES, runtime), _fitting(GROUP_ITEMS, runtime)
+        self._program = program(self._pieces, self._group)
         names = ("find_blocks", "decode_blocks", "resize_rows", "resize_columns")
-        self._kernels = [runtime.kernel(self._program, name) for name in names]
+        self._kernels = {name: runtime.kernel(self._program, name) for name in names}
         share = min(memory_bytes, runtime.max_buffer_bytes) // (8 * SHARES) * 2
         self._room = share, (SHARES - 1) * share
         """In words: for files, and then for their workspaces."""
@@ -125,18 +130,21 @@ class OpenCLJpegDecoder(JpegDecoder):
         runtime.start_write(self._places, places)
         runtime.start_write(self._faults, faults)
         groups = -(-GROUPS_PER_UNIT * runtime.target.compute_units // count)
-        outputs: list[list[cl.Buffer]] = [[self._faults], [self._faults], [], [pictures.buffer]]
-        for kernel, each, others in zip(
-            self._kernels, (1, groups, groups, groups), outputs, strict=True
-        ):
-            items = (each * self._group, count)
-            runtime.launch(kernel, items, (self._group, 1), self._memory, self._places, *others)
+
+        def launch(name: str, groups: int, items: int, *outputs: cl.Buffer) -> None:
+            sizes = (groups * items, count), (items, 1)
+            runtime.launch(self._kernels[name], *sizes, self._memory, self._places, *outputs)
+
+        launch("find_blocks", 1, self._pieces, self._faults)
+        launch("decode_blocks", groups, self._group, self._faults)
+        launch("resize_rows", groups, self._group)
+        launch("resize_columns", groups, self._group, pictures.buffer)
         runtime.read(self._faults, faults)
         return np.asarray(faults.reshape(count, 2).any(axis=1))
 
 
-def _group_items(runtime: Runtime) -> int:
-    """A work-item has 128 bytes of local memory, beside the group's 7 KiB."""
+def _fitting(items: int, runtime: Runtime) -> int:
+    """The usual work-groups take nearly 40 KiB of local memory."""
     target = runtime.target
-    items = GROUP_ITEMS if target.usable_local_bytes >= 40 << 10 else GROUP_ITEMS // 2
+    items = items if target.usable_local_bytes >= 40 << 10 else items // 2
     return min(items, target.max_group_items or items)
