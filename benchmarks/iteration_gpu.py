@@ -18,13 +18,10 @@ from letters import CLASSES, FEATURES, SOLVERS, time_iterations
 
 from gatewright.accel.cluster.compute import Compute
 from gatewright.accel.cluster.connection import open_cluster
-from gatewright.flows.progress import Monitor
-from gatewright.flows.stages.sharding import shard_table
-from gatewright.storage.locations import Location
 from gatewright.storage.tables.dataset import Dataset
-from gatewright.storage.tables.in_memory import InMemory, Target
 from gatewright.storage.tables.options import DEFAULT_OPTIONS
 from gatewright.storage.tables.readers.arrays import Arrays
+from gatewright.storage.tables.writing.sharding import write_dataset
 
 TARGET = 2
 ITERATIONS = 60
@@ -39,18 +36,14 @@ def letters_on_card(rows: int) -> Data:
     return Data(values, labels, truth, torch.zeros(CLASSES, device="cuda"))
 
 
-def dataset_of(arrays: Arrays, target: Target) -> Dataset:
-    return shard_table(arrays, target, DEFAULT_OPTIONS, False, Monitor())
-
-
 def ratios(route: str, compute: Compute, dataset: Dataset, peer: float) -> dict[str, float]:
-    print(f"\n{route:<36}{'median':>8}{'mean':>7}{'pass':>7}{'speed':>8}")
+    print(f"\n{route:<36}{'median':>8}{'mean':>7}{'speed':>8}")
     found = {}
     with open_cluster(compute) as cluster:
         for solver in (*SOLVERS, "lbfgs"):
             timing = time_iterations(cluster, dataset, solver, ITERATIONS, keep=True)
             found[solver] = peer / timing.iteration
-            times = f"{timing.iteration:8.2f}{timing.mean:7.2f}{timing.kernel:7.2f}"
+            times = f"{timing.iteration:8.2f}{timing.mean:7.2f}"
             print(f"  {solver:<34}{times}{found[solver]:7.2f}x", flush=True)
     return found
 
@@ -62,13 +55,12 @@ def main() -> None:
     peer = min(median_milliseconds(forms))
     print(f"{torch.cuda.get_device_name()}; PyTorch {torch.__version__}: {peer:.2f} ms")
     arrays = Arrays(data.values.cpu().numpy(), data.labels.cpu().numpy())
-    in_memory = dataset_of(arrays, InMemory(is_identified=False))
-    own = ratios("In the job's own process, ms", Compute(device="gpu"), in_memory, peer)
-    is_met = min(own[solver] for solver in SOLVERS) >= TARGET
-    print(f"  target, {TARGET}x for all but lbfgs: {'met' if is_met else 'MISSED'}")
     with tempfile.TemporaryDirectory() as folder:
-        stored = dataset_of(arrays, Location(folder) / "letters")
-        ratios("Through Dask, ms", Compute(device="gpu", workers=1), stored, peer)
+        dataset = write_dataset(arrays, f"{folder}/letters", DEFAULT_OPTIONS)
+        own = ratios("In the job's own process, ms", Compute(device="gpu"), dataset, peer)
+        is_met = min(own[solver] for solver in SOLVERS) >= TARGET
+        print(f"  target, {TARGET}x for all but lbfgs: {'met' if is_met else 'MISSED'}")
+        ratios("Through Dask, ms", Compute(device="gpu", workers=1), dataset, peer)
     sys.exit(not is_met)
 
 

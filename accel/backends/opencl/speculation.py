@@ -79,11 +79,12 @@ class SpeculativeGradient(OpenCLGradient):
 
     def _start_pass(self, handles: Sequence[Pack], parameters: Floats) -> list[cl.Event]:
         """Returns the events of a pass that was started on a right guess, if one was."""
+        asked = time.perf_counter()
         self._lay_out(parameters)
         guess, self._guess, self.head_start = self._guess, None, 0.0
         if guess and self._is_right(guess, handles):
             self._credit = min(self._credit + RIGHT, MOST_CREDIT)
-            self.head_start = time.perf_counter() - guess.started
+            self.head_start = asked - guess.started
             return guess.events
         if guess:
             self._credit += WRONG
