@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from gatewright.kernels.network.graph import Convolution, Window
 from gatewright.kernels.network.opencl.tiles import fastest_gpu_tile
-from gatewright.kernels.target import Target
+from gatewright.kernels.target import FIRST_WITH_TENSOR_CORES, Target
 
-FIRST_ARCHITECTURE = 80
 STEP_TERMS = 16
 # Narrower layers wait on memory, not on arithmetic.
 LEAST_CHANNELS = 64
@@ -49,7 +48,7 @@ WARP_TILES = (
 
 def uses_tensor_cores(layer: Convolution, target: Target) -> bool:
     return (
-        target.nvidia_architecture >= FIRST_ARCHITECTURE
+        target.nvidia_architecture >= FIRST_WITH_TENSOR_CORES
         and (layer.window, layer.groups) == (Window(), 1)
         and all(count >= LEAST_CHANNELS and count % 4 == 0 for count in layer.weights.shape[:2])
     )

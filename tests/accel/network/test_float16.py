@@ -18,11 +18,16 @@ from gatewright.kernels.network.opencl.half.storage import half_tensors, typed
 from gatewright.kernels.network.opencl.layout import logical_batch, stored_shape
 from gatewright.kernels.network.reference import run_layer, run_network
 from gatewright.storage.errors import InputError
+from gatewright.storage.models.onnx_import.files import import_onnx
 from support import half_networks as halves
 from support import network_cases as cases
 from support.layers import RELU, Builder, relative_error, window
 from support.oclgrind import oclgrind_log
+from support.onnx_families import FAMILIES
+from support.onnx_models import random_images
+from support.onnx_standard import light_model
 from support.prerequisites import skip_on_this_hardware
+from support.random_graphs import random_graph
 from support.warps import SimulatedWarps
 
 LAYER_CASES = (
@@ -37,6 +42,18 @@ LAYER_CASES = (
     cases.attentions,
     cases.products_and_rankings,
 )
+WHOLE_MODELS = {
+    "families": lambda: ((name, make()) for name, make in FAMILIES.items()),
+    "light": lambda: ((name, light_model(name)) for name in ("squeezenet", "inception_v1")),
+    "random": lambda: ((f"seed {seed}", random_graph(seed)[0]) for seed in range(30)),
+}
+
+
+@pytest.fixture
+def card(runtime):
+    if Ability.HALF_NETWORKS not in runtime.device.abilities:
+        skip_on_this_hardware("it takes real tensor cores")
+    return runtime
 
 
 @pytest.fixture
@@ -70,12 +87,19 @@ def test_layers_agree_with_the_reference(nvidia, case):
     halves.assert_layers_agree(nvidia, halves.after_a_copy(case))
 
 
-def test_the_known_answers_of_verify(runtime):
-    if Ability.HALF_NETWORKS not in runtime.device.abilities:
-        skip_on_this_hardware("they differ from the cases above only in size")
+def test_the_known_answers_of_verify(card):
     for case in half_cases():
-        check = network_check(OpenCLAccelerator(runtime).network_engine, *case)
-        assert check.require(runtime.device) > 1e-5, f"{case.name} was not rounded"
+        check = network_check(OpenCLAccelerator(card).network_engine, *case)
+        assert check.require(card.device) > 1e-5, f"{case.name} was not rounded"
+
+
+@pytest.mark.parametrize("kind", WHOLE_MODELS)
+def test_whole_models_stay_near_the_reference(card, kind):
+    for name, proto in WHOLE_MODELS[kind]():
+        network = import_onnx(proto, name).network
+        images = random_images(network.input_shape, count=2)
+        with closing(cases.open_on(card, network.in_precision("float16"), batch_size=2)) as engine:
+            assert relative_error(engine.run(images), run_network(network, images)) < 1e-2, name
 
 
 @pytest.mark.slow
@@ -92,10 +116,8 @@ def test_every_tile_and_batch_size_gives_the_same_bits(nvidia, architecture, mon
     np.testing.assert_array_equal(outputs[1:], outputs[:-1])
 
 
-def test_attention_on_tensor_cores(runtime):
-    if Ability.HALF_NETWORKS not in runtime.device.abilities:
-        skip_on_this_hardware("simulated warps stand in")
-    halves.assert_layers_agree(runtime, halves.after_a_copy(halves.attentions))
+def test_attention_on_tensor_cores(card):
+    halves.assert_layers_agree(card, halves.after_a_copy(halves.attentions))
 
 
 @pytest.mark.slow
@@ -128,6 +150,13 @@ def test_a_value_past_the_range_is_an_error_that_names_its_layer(nvidia, value):
     images[3, 5, 1, 0] = value
     with pytest.raises(InputError, match=f"'{loud}(#1)?' meets a value that float16 cannot hold"):
         run(nvidia, net, images)
+
+
+def test_an_overflow_deep_in_a_model_is_traced_to_its_layer(card):
+    """With these weights, the reference first passes the range there, at 69,383."""
+    network = import_onnx(light_model("shufflenet"), "shufflenet").network.in_precision("float16")
+    with pytest.raises(InputError, match="'r157' meets a value"):
+        cases.open_on(card, network, batch_size=2).run(random_images(network.input_shape, count=2))
 
 
 def test_an_image_that_is_not_finite_spoils_only_its_own_answer(nvidia):

@@ -7,7 +7,7 @@ from gatewright.kernels.network import graph
 from gatewright.kernels.network.opencl import tiles, warp_tiles
 from gatewright.kernels.network.opencl.convolutions import uses_winograd
 from gatewright.kernels.network.reference import run_network
-from gatewright.kernels.target import Target
+from gatewright.kernels.target import FIRST_WITH_TENSOR_CORES, Target
 from support import network_cases as cases
 from support.layers import RELU, Builder, relative_error, window
 from support.network_cases import assert_layers_agree, open_on, shaped_as
@@ -69,7 +69,7 @@ def test_every_gpu_tile_gives_the_same_bits(first_runtime, monkeypatch):
 @pytest.mark.slow
 def test_every_tensor_core_tile_gives_the_same_bits(first_runtime, monkeypatch):
     gpu = first_runtime
-    if gpu.target.nvidia_architecture < warp_tiles.FIRST_ARCHITECTURE:
+    if gpu.target.nvidia_architecture < FIRST_WITH_TENSOR_CORES:
         gpu = cases.with_stand_in_tensor_cores(gpu)
     net = cases.excitations()
     images, outputs = net.images(6), []

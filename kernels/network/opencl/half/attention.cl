@@ -1,4 +1,4 @@
-// attention.cl on tensor cores, for tensors of halves whose heads fill pairs of whole chunks. A warp
+// attention.cl on tensor cores, for tensors of halves whose heads fill pairs of chunks. A warp
 // takes 16 queries, and its work-group takes the keys and values of a head through local memory.
 // Scores and sums are float32. A work-item has those of queries LANE / 4 and LANE / 4 + 8.
 //

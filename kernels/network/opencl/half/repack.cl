@@ -1,4 +1,4 @@
-// The copy of half/repacking.py. A row is a line of the map, and a work-item writes one chunk of it.
+// The copy of half/repacking.py. A row is a line of the map, and a work-item writes one chunk.
 // A run is one group's channels at one pixel.
 
 typedef struct {
@@ -78,7 +78,8 @@ kernel void repack_pixels(int images, global const uchar *restrict pixels,
     float values[8];
     UNROLLED(i, 8) {
         const Channel channel = channels[min(place.channel, map.inputs - 1)];
-        const float value = exists(place, map) ? pixels[place.run * map.inputs + channel.source] : 0;
+        const int at = place.run * map.inputs + channel.source;
+        const float value = exists(place, map) ? pixels[at] : 0;
         values[i] = exists(place, map) ? value * channel.scale + channel.offset : 0.0f;
         place = after(place, 1, map);
     }

@@ -1,5 +1,5 @@
-// How a product of bytes or halves is laid out on a GPU. A work-group takes a tile of pixels through
-// a panel of weights, in stages that pass through local memory.
+// How a product of bytes or halves is laid out on a GPU. A work-group takes a tile of pixels
+// through a panel of weights, in stages that pass through local memory.
 //
 // SUM                          int or float
 // WARP_PIXELS, WARP_CHANNELS   of one warp (32 work-items); multiples of 16 and of 64
