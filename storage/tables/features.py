@@ -1,7 +1,6 @@
 """From a table's numbers and levels to rows of features, in the narrowest type that holds them."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.errors import InputError
-from gatewright.storage.tables.limits import THREADS
+from gatewright.storage.stretches import over_stretches
 from gatewright.storage.tables.matrices import (
     added,
     as_sparse_rows,
@@ -31,9 +30,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 STORED_TYPES: list[np.dtype[Any]] = [np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)]
-# A tile stays in the cache while it is read several times.
-TILE_BYTES = 1 << 19
-BYTES_FOR_THREADS = 1 << 24
+GLANCED_VALUES = 1 << 16
 
 
 def narrowest_type(matrix: Matrix, at_least: np.dtype[Any] = STORED_TYPES[0]) -> np.dtype[Any]:
@@ -49,15 +46,12 @@ def narrowest_type(matrix: Matrix, at_least: np.dtype[Any] = STORED_TYPES[0]) ->
 def in_every_tile(holds: Callable[[NDArray[Any]], bool], values: NDArray[Any]) -> bool:
     """Whether something holds of all values. A large array is read on several threads."""
     values = values.T if values.flags.fnc else values
-    step = max(TILE_BYTES // max(values[:1].nbytes, 1), 1)
-
-    def in_part(part: NDArray[Any]) -> bool:
-        return all(holds(part[start : start + step]) for start in range(0, len(part), step))
-
-    if values.nbytes < BYTES_FOR_THREADS:
-        return in_part(values)
-    with ThreadPoolExecutor(THREADS) as threads:
-        return holds(values[:step]) and all(threads.map(in_part, np.array_split(values, THREADS)))
+    width = max(values[:1].size, 1)
+    glanced = max(GLANCED_VALUES // width, 1)
+    if len(values) and not holds(values[:glanced]):
+        return False
+    rest = values[glanced:]
+    return not len(rest) or all(over_stretches(lambda part: holds(rest[part]), len(rest), width))
 
 
 def _holds(dtype: np.dtype[Any], values: NDArray[Any]) -> bool:

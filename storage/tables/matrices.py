@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewright.kernels.logistic.moments import TILE_VALUES
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
 from gatewright.storage.tables.runs import Indices, Positions
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 REMEMBERED_SHAPES = 64
+MOVED_TILE_VALUES = 2**18
 
 
 def csr(data: NDArray[Any], indices: NDArray[Any], indptr: NDArray[Any], width: int) -> "csr_array":
@@ -160,27 +160,24 @@ def with_dense(rows: Matrix, features: Indices) -> SparseRows:
 
 def _moved_out(sparse: "csr_array", features: Indices, dense: NDArray[Any]) -> "csr_array":
     """What is left once these features have gone to the columns of `dense`."""
+    indices, tiles = sparse.indices, range(0, sparse.nnz, MOVED_TILE_VALUES)
     table = None
     if features[-1] <= 16 * sparse.nnz:
-        table = np.ones(features[-1] + 2, dtype=bool)
-        table[features] = False
-    data, indices = np.empty_like(sparse.data), np.empty_like(sparse.indices)
-    found, count = [np.zeros(0, np.intp)], 0
-    # A tile's masks and positions stay in cache.
-    for start in range(0, sparse.nnz, TILE_VALUES):
-        tile = slice(start, start + TILE_VALUES)
-        own = sparse.indices[tile]
+        table = np.zeros(features[-1] + 2, dtype=bool)
+        table[features] = True
+
+    def found(own: NDArray[Any]) -> NDArray[np.intp]:
         if table is None:
-            is_kept = features.take(features.searchsorted(own), mode="clip") != own
-        else:
-            is_kept = table.take(own, mode="clip")
-        found.append(start + np.flatnonzero(~is_kept))
-        kept = np.flatnonzero(is_kept)
-        for given, left in ((sparse.data[tile], data), (own, indices)):
-            given.take(kept, mode="clip", out=left[count : count + len(kept)])
-        count += len(kept)
-    moved = np.concatenate(found)
-    before = moved.searchsorted(sparse.indptr)
-    places = np.repeat(np.arange(0, dense.size, len(features)), np.diff(before))
-    dense.ravel()[places + features.searchsorted(sparse.indices.take(moved))] = sparse.data[moved]
-    return csr(data[:count], indices[:count], sparse.indptr - before, sparse.shape[1])
+            return np.flatnonzero(features.take(features.searchsorted(own), mode="clip") == own)
+        return np.flatnonzero(table.take(own, mode="clip"))
+
+    parts = [start + found(indices[start : start + MOVED_TILE_VALUES]) for start in tiles]
+    moved = np.concatenate([np.zeros(0, np.intp), *parts])
+    places = np.repeat(
+        np.arange(0, dense.size, len(features)), np.diff(moved.searchsorted(sparse.indptr))
+    )
+    dense.ravel()[places + features.searchsorted(indices.take(moved))] = sparse.data[moved]
+    left = csr(sparse.data.copy(), indices.copy(), sparse.indptr.copy(), sparse.shape[1])
+    left.data[moved] = 0
+    left.eliminate_zeros()
+    return left

@@ -220,8 +220,8 @@ def test_a_fit_leaves_an_array_alone_and_the_next_sees_a_change(dtype):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e101])
 def test_a_bad_value_is_found_in_any_tile(order, value, monkeypatch):
-    monkeypatch.setattr(features, "TILE_BYTES", 100)
-    monkeypatch.setattr(features, "BYTES_FOR_THREADS", 0)
+    monkeypatch.setattr(features, "GLANCED_VALUES", 12)
+    monkeypatch.setattr("gatewright.storage.stretches.STRETCH_VALUES", 12)
     for row, column in ((0, 0), (50, 1), (100, 4)):
         X = np.ones((101, 5), order=order)
         X[row, column] = value

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gatewright.storage.errors import InputError
+from gatewright.storage.stretches import over_stretches
 from gatewright.storage.tables.matrices import csr
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 RowNamer = Callable[[int], str]
 REBUILD = "Build the matrix again."
 MOST_SPREAD_CELLS = 2**26
+# A core checks so many at a time, since making a SciPy matrix is slow.
+CHECKED_STRETCHES = 6
 
 
 def is_sparse(data: Any) -> bool:
@@ -40,17 +43,24 @@ def canonical(matrix: Any, source: str, start: int = 0) -> "csr_array":
     values, indices, starts = matrix.data[:count], matrix.indices[:count], matrix.indptr
     if values.dtype.itemsize > 8:
         values = values.astype(np.float64)
-    # A new object, because the caller's may remember an order that it has lost since.
-    result = csr_array((values, indices, starts), shape=(rows, width))
-    is_ordered = result.has_canonical_format
-    filled = np.flatnonzero(starts[1:] > starts[:-1])
-    ends = indices[np.append(starts[filled], starts[filled + 1] - 1)] if is_ordered else indices
-    if _first_outside(ends, width) is not None:
-        _check_indices(indices, width, lambda entry: row_name(row_of(starts, entry)))
-    if not (is_ordered and values.all()):
-        result = result.copy()
-        result.sum_duplicates()
-        result.eliminate_zeros()
+
+    def is_canonical(part: slice) -> bool:
+        ends = starts[part.start : part.stop + 1]
+        own = slice(ends[0], ends[-1])
+        # A new object, because the caller's may remember an order that it has lost since.
+        tile = csr_array((len(ends) - 1, width))
+        tile.indices, tile.indptr = indices[own], ends - ends[0]
+        filled = np.flatnonzero(ends[1:] > ends[:-1])
+        outermost = indices[np.append(ends[filled], ends[filled + 1] - 1)]
+        is_inside = _first_outside(outermost, width) is None
+        return bool(is_inside and tile.has_canonical_format and values[own].all())
+
+    if all(over_stretches(is_canonical, rows, count / max(rows, 1) / CHECKED_STRETCHES)):
+        return csr(values, indices, starts, width)
+    _check_indices(indices, width, lambda entry: row_name(row_of(starts, entry)))
+    result = csr_array((values, indices, starts), shape=(rows, width), copy=True)
+    result.sum_duplicates()
+    result.eliminate_zeros()
     return csr(result.data, result.indices, result.indptr, width)
 
 

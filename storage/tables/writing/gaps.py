@@ -105,7 +105,7 @@ def _sparse_means(pieces: Pieces, layout: FeatureLayout, form: Form) -> Means:
     found = pieces.map(_values_and_gaps, form.sparse_shard_rows(None))
     values, gaps = reduce(lambda one, two: (one[0].merged(two[0]), one[1].merged(two[1])), found)
     columns = gaps.features[has_gap := gaps.table[COUNT] > 0]
-    sums = Means.of(values.features, values.table[SUM])[columns]
+    sums = Means.of(values.features, values.whole[SUM])[columns]
     with np.errstate(invalid="ignore"):
         means = sums / (form.rows - gaps.table[COUNT][has_gap])
     return Means.of(layout.numeric.take(columns), means)

@@ -256,6 +256,8 @@ def _write_shards(
 def _feature_notes(manifest: Manifest) -> list[str]:
     statistics, rows, names = manifest.statistics, manifest.rows, manifest.schema.feature_names
     low, high = statistics.minimum, statistics.maximum
+    if high.max(initial=0) - low.min(initial=0) < rows - 1:  # Neither doubt can arise.
+        return []
     # The range and the variance of the numbers from 1 to `rows`, in any order.
     counts_rows = high - low == rows - 1
     counts_rows[counts_rows] = np.isclose(statistics.std[counts_rows] ** 2, rows * (rows + 1) / 12)

@@ -231,7 +231,7 @@ def _with_dense_part(
     """A pass over sparse rows, which shows the features that are used and those mostly set."""
     assert form.sizes is not None
     rows = form.sparse_shard_rows(None)
-    wanted = 4 * encoder.layout.width * form.rows // (rows * form.sizes.total + 1) + 1
+    wanted = encoder.layout.width * form.rows // (rows * form.sizes.total + 1) + 1
     parts = pieces.map(encoder.sums, min(wanted, MOST_SUMMED_SHARDS) * rows)
     sums = reduce(SparseSums.merged, parts).of_used(also=encoder.dense_features)
     dense = np.union1d(encoder.dense_features, sums.mostly_set())
