@@ -56,11 +56,13 @@ class GradientEngine(Protocol):
     def resident_bytes(self, rows: int, nonzeros: int = 0) -> int:
         """The device memory that a shard takes. `nonzeros` are those of its sparse part."""
 
-    def load(self, row_counts: Sequence[int], shards: Iterable[Rows]) -> list[Any]:
-        """Copy shards to the device, one at a time. They stay until the handles are dropped.
+    def model_bytes(self, budget: float) -> int:
+        """The device memory that a sparse model takes beside the shards. From now on, it keeps
+        spare copies of the model within half of `budget`."""
+        return 0
 
-        For a sparse problem, several threads may load at once.
-        """
+    def load(self, row_counts: Sequence[int], shards: Iterable[Rows]) -> list[Any]:
+        """Copy shards to the device, one at a time. They stay until the handles are dropped."""
 
     def sums(self, handles: Sequence[Any], parameters: Floats64) -> Sums:
         """The exact sums of loss and gradient over the rows behind `handles`."""

@@ -135,11 +135,13 @@ class GradientTask:
         else:
             self._shard_bytes = [size(records[0].rows)] * len(records)
         budget = min(device.memory_bytes, self._memory_limit or math.inf)
-        if (largest := max(self._shard_bytes)) > budget:
+        self._model_bytes = model = self._engine.model_bytes(budget)
+        if (largest := max(self._shard_bytes)) + model > budget:
+            beside = f" beside the model's {model:,}" if model else ""
+            fewer = f", or shard with fewer {setting('shard_rows')}" if model < budget else ""
             raise InputError(
-                f"One shard takes {largest:,} bytes on {device.device}, and the budget "
-                f"is {budget:,}. Raise {setting('device_memory')}, or shard with fewer "
-                f"{setting('shard_rows')}."
+                f"One shard takes {largest:,} bytes{beside} on {device.device}, and the budget "
+                f"is {budget:,}. Raise {setting('device_memory')}{fewer}."
             )
 
     def offer(self, location: str | Dataset, tilings: Mapping[str, str]) -> Offer:
@@ -177,10 +179,7 @@ class GradientTask:
                 self._marked.add(index)
             return shard.rows
 
-        if problem.sparse:  # Laying sparse rows out for a device is work for every core too.
-            loaded = self._each(lambda index: self._load(examined(index)), loading)
-            self._resident.update(zip((frozenset([at]) for at in loading), loaded, strict=True))
-        elif loading:
+        if loading:
             counts = [self._records[index].rows for index in loading]
             # Threads that only handle labels would spend longer handing over the GIL.
             rows = (map if self._view(loading[0]) else self._each)(examined, loading)
@@ -295,7 +294,8 @@ class GradientTask:
                 used += self._shard_bytes[index]
             else:
                 self._streamed.append(index)
-        self._device.hold(self, used + self._reserve(sorted(wanted), free - used))
+        copies = self._reserve(sorted(wanted), free - used)
+        self._device.hold(self, self._model_bytes + used + copies)
         return loading
 
     def _reserve(self, shards: list[int], spare: float) -> int:
@@ -340,7 +340,8 @@ class GradientTask:
         return set(self._streamed).union(*self._resident)
 
     def _free_bytes(self) -> int:
-        return self._device.free_bytes(self, self._memory_limit)
+        """For shards."""
+        return max(0, self._device.free_bytes(self, self._memory_limit) - self._model_bytes)
 
     def _each(self, work: Callable[[int], Answer], shards: Sequence[int]) -> Iterator[Answer]:
         """In order. While one result is in use, each of the worker's cores works on a later one."""

@@ -1,5 +1,5 @@
 // Scores and residuals of sparse rows, for GPUs. problem.py states what is computed, and
-// sparse_gpu_atomics.cl or sparse_gpu_transposed.cl goes on to the gradient.
+// sparse_gpu_atomics.cl goes on to the gradient.
 //
 // Rows are cut into pieces of a few hundred values at most, so that a long row keeps many teams
 // busy and an empty one none. A team is 2 ** team_bits neighbouring work-items. OUTPUT_LANES of

@@ -16,11 +16,11 @@ from gatewright.kernels.logistic.plan import KernelPlan, round_up
 from gatewright.kernels.logistic.problem import Problem
 from gatewright.kernels.target import Target
 
-Method = Literal["scatter", "privatised", "atomics", "transposed"]
+Method = Literal["scatter", "atomics", "transposed"]
 
 ROW_MULTIPLE = FEATURE_MULTIPLE = 16
 BLOCK_ROWS = 128
-# Arrays of values go on for this many, so that kernels may look ahead or finish a run.
+# Arrays of values go on for this many, so that kernels may look ahead.
 SPARE_VALUES = 64
 # The most residuals that are stored at once. A CPU's should stay in its last cache.
 CPU_SPAN_FLOATS, GPU_SPAN_FLOATS = 1 << 21, 1 << 24
@@ -31,7 +31,7 @@ MOST_SCATTER_BYTES = 256 << 20
 MOST_VECTOR_OUTPUTS = MOST_HELD = 8
 CPU_TILE_ROWS = (16, 32, 64)
 WARP, TEAMS = 32, (4, 8, 16, 32)
-GROUP_ITEMS, PIECE_VALUES, RUN, DENSE_ROWS = 128, 256, 16, 4
+GROUP_ITEMS, PIECE_VALUES, DENSE_ROWS = 128, 256, 4
 # By Zipf's law, a work-group meets later columns less than once.
 MOST_HOT_COLUMNS, MOST_HOT_BYTES = 256, 16 << 10
 
@@ -47,7 +47,7 @@ class SparsePlan(KernelPlan):
     choice: SparseTiles
     target: Target
     span_rows: int
-    """A shard is cut into spans of this many rows, each of which is launched by itself."""
+    """The most that are launched at once. A longer shard is cut up."""
 
     @property
     def is_transposed(self) -> bool:
@@ -67,7 +67,7 @@ def sparse_plans(problem: Problem, target: Target) -> Iterator[SparsePlan]:
     methods: tuple[Method, ...] = ("scatter", "transposed")
     sizes: tuple[int, ...] = CPU_TILE_ROWS
     if target.is_gpu:
-        methods, sizes = ("privatised", "atomics", "transposed"), TEAMS
+        methods, sizes = ("atomics",), TEAMS
     others = itertools.starmap(SparseTiles, itertools.product(methods, sizes))
     for choice in (_usual_tiles(problem, target), *others):
         yield _plan(problem, target, choice)
@@ -79,13 +79,13 @@ def _plan(problem: Problem, target: Target, choice: SparseTiles) -> SparsePlan:
 
 def _usual_tiles(problem: Problem, target: Target) -> SparseTiles:
     assert problem.sparse is not None
-    has_few = problem.outputs <= MOST_OUTPUTS_UNSORTED
     if target.is_gpu:
         # Each work-item should have a few values, so that their loads overlap.
         wanted = problem.sparse.row_nonzeros / 4 * _output_lanes(problem, target)
         team = next((team for team in TEAMS if team >= wanted), WARP)
-        return SparseTiles("privatised" if has_few else "transposed", team)
+        return SparseTiles("atomics", team)
     width = math.prod(_cpu_vectors(problem))
+    has_few = problem.outputs <= MOST_OUTPUTS_UNSORTED
     fits = problem.features * (8 * width + 4 * _coefficient_floats(width)) <= MOST_SCATTER_BYTES
     # A short tile's records are still in cache for its gradient; a dense part wants a tall one.
     is_wide = problem.sparse.dense_features > problem.sparse.row_nonzeros
@@ -134,10 +134,9 @@ def _gpu_plan(problem: Problem, target: Target, choice: SparseTiles) -> SparsePl
     room = (target.local_bytes or ASSUMED_LOCAL_BYTES) // 2
     hot_columns = min(MOST_HOT_COLUMNS, min(MOST_HOT_BYTES, room) // (8 * outputs))
     most_classes = max(1, min(8, (room // (4 * group) - 1) // DENSE_ROWS))
-    gradient = "sparse_gpu_transposed" if choice.method == "transposed" else "sparse_gpu_atomics"
     dense_part = ("sparse_gpu_dense_part",) if padded else ()
     *headers, source = _paths(
-        "sparse_table", "gradient_gpu_outcomes", "sparse_gpu", *dense_part, gradient
+        "sparse_table", "gradient_gpu_outcomes", "sparse_gpu", *dense_part, "sparse_gpu_atomics"
     )
     return SparsePlan(
         problem=problem,
@@ -151,15 +150,14 @@ def _gpu_plan(problem: Problem, target: Target, choice: SparseTiles) -> SparsePl
             "COEFFICIENT_FLOATS": round_up(outputs, 2),
             "GROUP_ITEMS": group,
             "OUTPUT_LANES": lanes,
-            "HOT_COLUMNS": hot_columns if choice.method == "privatised" else 0,
-            "RUN": RUN,
+            "HOT_COLUMNS": hot_columns,
             "DENSE_LANES": min(WARP, group, _power_of_two(padded // 4)),
             "DENSE_ROWS": DENSE_ROWS,
             "CLASS_GROUP": math.ceil(outputs / math.ceil(outputs / most_classes)),
             "BLOCK_ROWS": BLOCK_ROWS,
         },
         padded_features=padded,
-        row_multiple=ROW_MULTIPLE,
+        row_multiple=BLOCK_ROWS,  # so that shards in one span have the blocks that they have alone
         block_rows=BLOCK_ROWS,
         span_rows=_span_rows(GPU_SPAN_FLOATS // outputs),
     )

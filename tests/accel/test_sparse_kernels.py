@@ -1,7 +1,7 @@
 """The OpenCL kernels for sparse rows. The GPU's run on every device, and the CPU's on CPUs."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def plan_for(runtime, problem, kind, method):
     return plan_named(problem, runtime.target if is_own else GPU, method)
 
 
-@pytest.fixture(params=["cpu scatter", pytest.param("gpu privatised", marks=slow)])
+@pytest.fixture(params=["cpu scatter", pytest.param("gpu atomics", marks=slow)])
 def binary_engine(request, runtime):
     """Opens engines that all share one program."""
 
@@ -73,8 +73,8 @@ def test_the_reference_gives_what_dense_rows_give():
         ("cpu scatter", (0, 1, "sigmoid")),
         pytest.param("cpu transposed", (70, 20, "softmax"), marks=slow),
         pytest.param("cpu transposed", (0, 1000, "softmax"), marks=slow),
-        pytest.param("gpu privatised", (0, 1, "sigmoid"), marks=slow),
-        pytest.param("gpu transposed", (150, 37, "softmax"), marks=slow),
+        pytest.param("gpu atomics", (0, 1, "sigmoid"), marks=slow),
+        pytest.param("gpu atomics", (150, 37, "softmax"), marks=slow),
     ],
     ids=str,
 )
@@ -82,8 +82,8 @@ def test_kernels_match_the_reference_with_the_same_bits_anywhere(runtime, kernel
     problem = sparse_problem(500, *shape)
     plan = plan_for(runtime, problem, *kernel.split())
 
-    def open_engine(own, cores=2):
-        return OpenCLSparse(runtime, replace(plan.for_problem(own), span_rows=256), cores)
+    def open_engine(own, cores=2, span_rows=256):
+        return OpenCLSparse(runtime, replace(plan.for_problem(own), span_rows=span_rows), cores)
 
     for check in sparse_checks(open_engine, problem, 300):
         check.require(runtime.device)
@@ -92,10 +92,10 @@ def test_kernels_match_the_reference_with_the_same_bits_anywhere(runtime, kernel
     shards = split_rows(rows, 400)
     together = sums_of(open_engine(problem, cores=1), shards, parameters)
     apart = sum(sums_of(open_engine(problem, 5), [shard], parameters) for shard in shards)
-    engine = open_engine(problem)
-    with ThreadPoolExecutor(3) as threads:
-        loaded = threads.map(lambda shard: engine.load([len(shard.labels)], [shard]), shards[::-1])
-    at_once = engine.sums([span for spans in loaded for span in spans], parameters)
+    # A GPU joins shards, where its spans have room.
+    at_once = sums_of(
+        open_engine(problem, 2, 2048 if plan.target.is_gpu else 256), shards[::-1], parameters
+    )
     assert np.array_equal(together, apart)
     assert np.array_equal(together, at_once)
 
@@ -159,6 +159,15 @@ def test_many_cores_do_not_each_get_a_table_of_a_wide_model(runtime):
     assert OpenCLSparse(runtime, plan, 256)._shared.launcher._table.size <= SLOTS_BYTES
 
 
+@pytest.mark.parametrize(("budget", "tables"), [(0, 1), (200 << 20, 5), (1 << 40, 8)])
+def test_the_cores_tables_keep_within_half_the_budget(runtime, budget, tables):
+    plan = plan_for(runtime, sparse_problem((1 << 20) - 1), "cpu", "scatter")
+    engine = OpenCLSparse(runtime, plan, 8)
+    assert engine.model_bytes(budget) >> 20 == 16 + 16 * tables
+    heavy = SimpleNamespace(rows=1, nonzeros=1 << 30)
+    assert engine._shared.launcher._copies([heavy]).tables == tables
+
+
 @slow
 def test_a_wrong_sparse_kernel_gets_no_work_and_a_right_one_is_checked_once(runtime, monkeypatch):
     opened, loads = OpenCLAccelerator(runtime), []
@@ -187,10 +196,10 @@ for target, method, rows, problem in [
     (cpu, "scatter", 141, sparse_problem(40, row_nonzeros=5)),
     (cpu, "scatter", 19, sparse_problem(40, 3, 3, "softmax", 5).side_by_side(2, 1)),
     (cpu, "transposed", 19, sparse_problem(30, 0, 70, "sigmoid", 3)),
-    (gpu, "privatised", 70, sparse_problem(300, 20, row_nonzeros=9).side_by_side(3, 1)),
-    (gpu, "privatised", 3, sparse_problem(3000, row_nonzeros=2000)),
+    (gpu, "atomics", 70, sparse_problem(300, 20, row_nonzeros=9).side_by_side(3, 1)),
+    (gpu, "atomics", 3, sparse_problem(3000, row_nonzeros=2000)),
     (gpu, "atomics", 19, sparse_problem(20, 3, 33, "softmax", 3)),
-    (gpu, "transposed", 141, sparse_problem(40, 3, 3, "softmax", 3)),
+    (gpu, "atomics", 141, sparse_problem(40, 3, 3, "softmax", 3)),
 ]:
     plan = plan_named(problem, target, method)
     open_engine = lambda own: OpenCLSparse(runtime, plan.for_problem(own), 2)

@@ -92,7 +92,7 @@ def test_a_small_budget_streams_the_shards_and_is_kept(scattered, monkeypatch):
     monkeypatch.setattr(NumPySparse, "load", counted)
     settings = {**SETTINGS, "data": scattered, "iterations": 3}
     resident = bits(train_here(**settings))
-    assert len(peaks) == SHARDS
+    assert len(peaks) == 1
     budget = max(peaks) // 3
     alive.clear()
     peaks.clear()
@@ -103,6 +103,11 @@ def test_a_small_budget_streams_the_shards_and_is_kept(scattered, monkeypatch):
         train_here(device_memory=budget // 4, **settings)
 
 
+def test_the_model_counts_in_the_budget(scattered):
+    with pytest.raises(InputError, match=r"beside the model's .* Raise --device-memory\.$"):
+        train_here(data=scattered, device="cpu", device_memory=2 * MODEL_BYTES, **SETTINGS)
+
+
 @pytest.mark.slow
 def test_a_streamed_fit_that_is_resumed_gives_the_same_bits(scattered, expected, tmp_path):
     def interrupt():
@@ -111,7 +116,7 @@ def test_a_streamed_fit_that_is_resumed_gives_the_same_bits(scattered, expected,
     settings = {"data": scattered, "device": "cpu", "out": tmp_path / "run", **SETTINGS}
     with pytest.raises(KeyboardInterrupt):
         train_here(Interfering({5: interrupt}), **settings)
-    assert bits(train_here(resume=True, device_memory=200_000, **settings)) == expected
+    assert bits(train_here(resume=True, device_memory=400_000, **settings)) == expected
 
 
 @pytest.mark.slow
@@ -119,7 +124,7 @@ def test_streaming_workers_that_lose_one_give_the_same_zeros(scattered):
     lasso = {"l2": 0, "l1": 0.001}
     alone = train_here(data=scattered, device="cpu", **SETTINGS | lasso)
     assert 0 < alone.sparse_coef.nnz < USED * CLASSES / 2
-    with Session(device="cpu", workers=2, device_memory=150_000, progress=False) as session:
+    with Session(device="cpu", workers=2, device_memory=400_000, progress=False) as session:
         cluster = session._resources.cluster
         cluster.client.wait_for_workers(2, timeout=120)
         result = run(session, scattered, {4: cluster.local_workers[1].process.kill}, **lasso)

@@ -1,5 +1,6 @@
 """The host side of the OpenCL kernels for sparse rows."""
 
+import itertools
 import math
 import threading
 import weakref
@@ -13,7 +14,14 @@ import pyopencl as cl
 
 from gatewright.accel.backends.opencl.runtime import Runtime
 from gatewright.accel.backends.opencl.sparse_launchers import CpuSparseLauncher, GpuSparseLauncher
-from gatewright.accel.backends.opencl.sparse_spans import Span, column_places, load_span, span_bytes
+from gatewright.accel.backends.opencl.sparse_spans import (
+    Span,
+    column_places,
+    joined_parts,
+    load_span,
+    parts_of,
+    span_bytes,
+)
 from gatewright.accel.checks import Check, sparse_checks
 from gatewright.accel.engines import FoldEngine, Tiling
 from gatewright.kernels.logistic.exact_sums import Sums, sum_words, zero_sums
@@ -22,6 +30,7 @@ from gatewright.kernels.logistic.problem import Floats, Problem, Rows
 from gatewright.kernels.logistic.sparse_plan import SparsePlan
 from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.kernels.target import page_aligned
+from gatewright.storage.stretches import on_cores, over_stretches
 
 
 class OpenCLSparse(FoldEngine):
@@ -35,7 +44,7 @@ class OpenCLSparse(FoldEngine):
     ) -> None:
         self.problem, self.tiling = plan.problem, tiling
         self.configuration = f"{plan.tiling} on a {runtime.target.family}"
-        self._runtime, self._plan = runtime, plan
+        self._runtime, self._plan, self._cores = runtime, plan, cores
         self._shared = self._single = _Pass(runtime, plan, cores)
         if plan.problem.folds:
             self._single = _Pass(runtime, plan.for_problem(plan.problem.single), cores)
@@ -46,8 +55,29 @@ class OpenCLSparse(FoldEngine):
     def resident_bytes(self, rows: int, nonzeros: int = 0) -> int:
         return span_bytes(self._plan, rows, nonzeros)
 
+    def model_bytes(self, budget: float) -> int:
+        passes = {self._shared, self._single}
+        places = 4 * (self.problem.features + 1)
+        return places + sum(own.model_bytes(budget / 2 / len(passes)) for own in passes)
+
     def load(self, row_counts: Sequence[int], shards: Iterable[Rows]) -> list[Span]:
-        return [span for shard in shards for span in self._load(shard)]
+        runtime, plan = self._runtime, self._plan
+        parts = (part for shard in shards for part in parts_of(runtime, plan, self._placed(shard)))
+        joined, at_once = (
+            joined_parts(runtime, plan, parts),
+            1 if plan.target.is_gpu else self._cores,
+        )
+        spans: list[Span] = []
+        while some := list(itertools.islice(joined, at_once)):
+            spans += on_cores(lambda own: load_span(runtime, plan, own), some)
+        renumber = self._shared.launcher.renumber
+        with self._queueing():
+            for span in spans:
+                assert self._places is not None
+                renumber(span.columns, span.nonzeros, self._places)
+                if span.transposed is not None:
+                    renumber(span.transposed.columns, span.nonzeros, self._places)
+        return spans
 
     def sums(self, handles: Sequence[Span], parameters: Floats) -> Sums:
         return self._run(self._shared, handles, parameters)
@@ -58,24 +88,12 @@ class OpenCLSparse(FoldEngine):
     def curvature_sums(self, handles: Sequence[Span], parameters: Floats) -> Sums:
         return self._run(self._single, handles, parameters, is_curvature=True)
 
-    def _load(self, shard: Rows) -> list[Span]:
-        runtime, plan, values = self._runtime, self._plan, shard.values
-        assert isinstance(values, SparseRows)
-        # A kernel would write wherever an index told it to.
-        indices = values.sparse.indices
-        if indices.view(f"u{indices.itemsize}").max(initial=0) >= self.problem.features:
-            raise ValueError(f"A row has an index outside its {self.problem.features:,} features.")
-        firsts = range(0, len(values), plan.span_rows)
-        spans = [load_span(runtime, plan, shard, first) for first in firsts]
-        renumber = self._shared.launcher.renumber
-        with self._queueing():
+    def _placed(self, shard: Rows) -> Rows:
+        assert isinstance(shard.values, SparseRows)
+        with self._lock:
             if self._places is None:
-                self._places = runtime.upload(column_places(plan, values))
-            for span in spans:
-                renumber(span.columns, span.nonzeros, self._places)
-                if span.transposed is not None:
-                    renumber(span.transposed.columns, span.nonzeros, self._places)
-        return spans
+                self._places = self._runtime.upload(column_places(self._plan, shard.values))
+        return shard
 
     def _run(
         self, own: "_Pass", spans: Sequence[Span], parameters: Floats, is_curvature: bool = False
@@ -125,13 +143,18 @@ class _Pass:
         self._parameters = self._mirror(math.prod(self.problem.shape), np.float32)
         self._spare_sums: list[_Mirror] = []
 
+    def model_bytes(self, spare: float) -> int:
+        moved = self._parameters.array.nbytes + 8 * sum_words(self.problem)
+        return moved + self.launcher.table_bytes(spare - moved)
+
     def run(
         self, spans: Sequence[Span], places: cl.Buffer, parameters: Floats, is_curvature: bool
     ) -> Sums:
         """The caller gets the array that the device wrote. It is used again once it is dropped."""
         given, spare = self._parameters, self._spare_sums
         with np.errstate(over="ignore"):  # the kernel reports an infinite loss
-            given.array.reshape(self.problem.shape)[...] = parameters
+            floats, flat = given.array, parameters.ravel()
+            over_stretches(lambda part: np.copyto(floats[part], flat[part]), len(floats))
         sums = spare.pop() if spare else self._mirror(sum_words(self.problem), np.int64)
         # Unlike a view, this is the base of all its own views, so they keep it alive.
         lent = np.frombuffer(sums.array.data, np.int64)

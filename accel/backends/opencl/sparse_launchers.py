@@ -34,13 +34,19 @@ class SparseLauncher(ABC):
 
     def __init__(self, runtime: Runtime, plan: SparsePlan, most: Copies) -> None:
         self._runtime, self._plan, self._most = runtime, plan, most
-        self._kernel = functools.cache(functools.partial(runtime.kernel, plan.program_text()))
+        self._kernel = functools.partial(runtime.shared_kernel, plan.program_text())
         self._scale = np.float32(plan.problem.fixed_point_scale)
         self._columns = plan.problem.features + 1
         self._table = self._allocate(most.tables * self._columns * plan.record_bytes)
         self._slot_sums = runtime.allocate(8 * most.slots * plan.slot_words)
         self._dense_parameters = runtime.upload(np.zeros(plan.parameter_floats, np.float32))
         self._working: dict[str, cl.Buffer] = {}
+
+    def table_bytes(self, most: float) -> int:
+        """From now on, passes use no more tables than fit `most`, or else one."""
+        each = self._columns * self._plan.record_bytes
+        self._most = self._most._replace(tables=int(max(1, min(self._most.tables, most / each))))
+        return self._most.tables * each
 
     def renumber(self, columns: cl.Buffer, count: int, places: cl.Buffer) -> None:
         self._share_out("renumber", count, columns, np.int32(count), places)
@@ -73,12 +79,6 @@ class SparseLauncher(ABC):
         if name not in self._working or self._working[name].size < 4 * floats:
             self._working[name] = self._runtime.allocate(4 * floats)
         return self._working[name]
-
-    def _column_arguments(self, span: Span, lines: cl.Buffer, is_curvature: np.int32) -> list[Any]:
-        assert span.transposed is not None
-        columns, rows, values = span.transposed
-        count = np.int32(span.nonzeros)
-        return [columns, rows, *values, count, lines, self._scale, is_curvature, self._table]
 
     @abstractmethod
     def _share_out(self, name: str, count: int, *arguments: Any) -> None:
@@ -124,9 +124,10 @@ class CpuSparseLauncher(SparseLauncher):
         written = self._table, np.int32(self._columns), lines, self._scratch, self._slot_sums
         kernel = self._kernel("gradient")
         launch(kernel, (items,), (1,), *rows, np.int32(span.rows), *given, *written)
-        if plan.is_transposed:
-            arguments = self._column_arguments(span, lines, is_curvature)
-            launch(self._kernel("column_sums"), (self._cores,), (1,), *arguments)
+        if (copy := span.transposed) is not None:
+            by_column = copy.columns, copy.rows, *copy.values, np.int32(span.nonzeros)
+            terms = lines, self._scale, is_curvature, self._table
+            launch(self._kernel("column_sums"), (self._cores,), (1,), *by_column, *terms)
 
 
 class GpuSparseLauncher(SparseLauncher):
@@ -166,14 +167,9 @@ class GpuSparseLauncher(SparseLauncher):
             items = math.ceil(span.rows / plan.block_rows) * plan.padded_features // 4
             arguments = [span.dense, rows, lines, *terms, sums]
             self._launch("dense_gradient", items, class_groups, *arguments)
-        if plan.is_transposed:
-            items = math.ceil(span.nonzeros / tiles["RUN"]) * tiles["OUTPUT_LANES"]
-            arguments = self._column_arguments(span, lines, is_curvature)
-            self._launch("column_sums", items, lane_sets, *arguments)
-        else:
-            resident = max(1, self._runtime.target.compute_units) * GROUPS_PER_UNIT * self._group
-            arguments = [*by_piece, span.pieces.rows, lines, *terms, self._table]
-            self._launch("piece_sums", min(pieces * team, resident), 1, *arguments)
+        resident = max(1, self._runtime.target.compute_units) * GROUPS_PER_UNIT * self._group
+        arguments = [*by_piece, span.pieces.rows, lines, *terms, self._table]
+        self._launch("piece_sums", min(pieces * team, resident), 1, *arguments)
 
     def _launch(self, name: str, items: int, sets: int, *arguments: Any) -> None:
         if items:
