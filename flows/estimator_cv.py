@@ -111,7 +111,7 @@ class LogisticRegressionCV(Estimator):
         total, folds = examples.total_weight, self._folds(examples, groups)
         strengths = None if Cs is None else tuple((1 / (Cs * total)).tolist())
         grid = Grid(tuple(Penalty(1 - ratio, ratio) for ratio in ratios), strengths=strengths)
-        selection = Selection(folds, grid, self._criterion(examples, folds))
+        selection = Selection(folds, grid, self._criterion(examples, folds), keeps_points=True)
         _, path, plan = self._train(examples, {"l2": AUTO}, selection)
 
         assert path is not None

@@ -22,7 +22,7 @@ from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
 from gatewright.flows.solvers.sparse.fold_fits import SparseFoldFits
 from gatewright.flows.solvers.sparse.minimise import stored_state
-from gatewright.flows.solvers.state import below
+from gatewright.flows.solvers.state import below, unset
 from gatewright.kernels.logistic.basis import Basis
 from gatewright.kernels.logistic.problem import Floats
 
@@ -54,6 +54,8 @@ class Search:
     """Of the total weight, that each fold holds out."""
     criterion: Callable[[Floats], Floats] | None = None
     """From each fold's point to what is minimised in place of its held-out loss."""
+    keeps_points: bool = False
+    """Of all candidates, and not only of those that the search still needs."""
 
     def penalties_at_once(self, objective: Objective) -> int:
         if objective.problem.sparse:  # Its pass costs as much again for each output.
@@ -66,7 +68,7 @@ class Candidate:
     mix: int
     strength: float
     points: Floats
-    """The solver's parameters for each fold."""
+    """The solver's parameters for each fold. Empty once they are dropped."""
     losses: list[float]
     iterations: list[int]
     converged: bool
@@ -95,9 +97,22 @@ class PathState:
 
     @property
     def best(self) -> Candidate:
-        least = min(candidate.loss for candidate in self.done)
-        tied = (own for own in self.done if own.loss <= least + TIE * abs(least))
-        return max(tied, key=lambda candidate: candidate.strength)
+        return max(self._tied, key=lambda candidate: candidate.strength)
+
+    @property
+    def _tied(self) -> list[Candidate]:
+        least = min((candidate.loss for candidate in self.done), default=0)
+        return [own for own in self.done if own.loss <= least + TIE * abs(least)]
+
+    def is_needed(self, candidate: Candidate) -> bool:
+        """Whether it may yet be the best, or is one of the two that the next start comes from."""
+        latest = [own for own in self.done if own.mix == candidate.mix][-2:]
+        return any(own is candidate for own in (*self._tied, *latest))
+
+    def thinned(self) -> Self:
+        """The points of a whole path are dozens of copies of the model."""
+        done = (own if self.is_needed(own) else replace(own, points=unset()) for own in self.done)
+        return replace(self, done=tuple(done))
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Floats]]:
         arrays = {f"basis.{name}": array for name, array in self.basis.to_stored().items()}
@@ -152,7 +167,7 @@ class Path:
                 state = replace(state, checked_strength=state.strengths[-1])
             state = self._filled(state)
             state = self._after_pass(state) if state.running else self._extended(state)
-            record(state)
+            record(state := state if self._search.keeps_points else state.thinned())
         return state
 
     def _better_basis(self, state: PathState) -> Basis | None:
@@ -239,7 +254,8 @@ class Path:
         return self._fits[mix, strength]
 
     def _starts(self, state: PathState, mix: int, strength: float) -> Sequence[Floats | None]:
-        known = [own for own in state.begun if own.mix == mix]
+        usable: list[Candidate | Attempt] = [*filter(state.is_needed, state.done), *state.running]
+        known = [own for own in usable if own.mix == mix]
         known.sort(key=lambda own: abs(math.log(own.strength / strength)))
         if not known:
             return [self._start] * len(self._search.shares)

@@ -133,7 +133,9 @@ def test_a_large_model_cuts_short_only_what_cannot_win(monkeypatch):
 def test_each_shard_is_loaded_once_and_a_pass_serves_many_fits(monkeypatch):
     prepared, prepare = [], GradientTask._prepare
     monkeypatch.setattr(
-        GradientTask, "_prepare", lambda task, index: prepared.append(index) or prepare(task, index)
+        GradientTask,
+        "_prepare",
+        lambda task, at, **more: prepared.append(at) or prepare(task, at, **more),
     )
     path = train_here(data=X, labels=Y, l2="auto", shard_rows=100).penalty_path
     assert sorted(prepared) == [0, 1, 2]

@@ -1,7 +1,7 @@
 """Choosing a penalty: the folds and the grid beforehand, the record and the remarks afterwards."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 import numpy as np
@@ -49,6 +49,7 @@ class Selection:
     grid: Grid
     criterion: Callable[[int, LinearModel], float] | None = None
     """What is minimised for a fold's model, if not its held-out loss."""
+    keeps_points: bool = False
 
     @classmethod
     def of(cls, plan: FitPlan) -> Self | None:
@@ -62,13 +63,14 @@ class Selection:
     def search(self, plan: FitPlan) -> Search:
         objective, criterion = plan.objective, self.criterion
         held_out = self.folds.class_weights @ objective.preparation.class_factors
+        search = Search(self.grid, held_out / objective.rows, keeps_points=self.keeps_points)
         if criterion is None:
-            return Search(self.grid, held_out / objective.rows)
+            return search
 
         def of_points(points: Floats) -> Floats:
             return np.array([criterion(fold, plan.model(own)) for fold, own in enumerate(points)])
 
-        return Search(self.grid, held_out / objective.rows, of_points)
+        return replace(search, criterion=of_points)
 
     def folding(self, plan: FitPlan) -> Folding:
         single, folds = plan.objective.problem, len(self.folds.class_weights)
