@@ -189,12 +189,15 @@ class Objective:
         ridge = 0.5 * np.vdot(self.l2 * parameters if pull is None else pull, parameters)
         return float(ridge + (np.sum(self.l1 * np.abs(parameters)) if self.has_l1 else 0))
 
-    def slope(self, parameters: Floats, gradient: Floats) -> Floats:
-        """The gradient of the whole objective, L1 term included."""
+    def slope(
+        self, parameters: Floats, gradient: Floats, columns: slice | Columns = slice(None)
+    ) -> Floats:
+        """The gradient of the whole objective, L1 term included. The arrays have these columns."""
         if not self.has_l1:
             return gradient
-        at_zero = np.sign(gradient) * np.maximum(np.abs(gradient) - self.l1, 0)
-        return np.where(parameters == 0, at_zero, gradient + self.l1 * np.sign(parameters))
+        l1 = self.l1[columns]
+        at_zero = np.sign(gradient) * np.maximum(np.abs(gradient) - l1, 0)
+        return np.where(parameters == 0, at_zero, gradient + l1 * np.sign(parameters))
 
     def for_device(self, parameters: Floats) -> Floats:
         if self.problem.row_type == "float32":

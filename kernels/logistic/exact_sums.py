@@ -12,6 +12,7 @@ its exponent selects. A problem with folds has those words for each of its losse
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -72,6 +73,11 @@ def decode(sums: Sums, problem: Problem) -> tuple[float, Floats]:
     """The loss and gradient. The loss is infinite if any block's was not finite."""
     gradient = sums[:-LOSS_WORDS].reshape(problem.shape) / problem.fixed_point_scale
     return _loss(sums[-LOSS_WORDS:]), gradient
+
+
+def split_sums(sums: Sums, problem: Problem) -> tuple[float, npt.NDArray[Any]]:
+    """As `decode`, but the gradient stays in fixed point."""
+    return _loss(sums[-LOSS_WORDS:]), sums[:-LOSS_WORDS].reshape(problem.shape)
 
 
 def decode_folds(sums: Sums, problem: Problem) -> FoldSums:

@@ -13,9 +13,9 @@ import numpy.typing as npt
 from scipy.sparse import csr_array
 
 from gatewright.kernels.logistic.basis import Basis, Columns
-from gatewright.kernels.logistic.preparation import Preparation
+from gatewright.kernels.logistic.preparation import NONZEROS_PER_STEP, Preparation
 from gatewright.kernels.logistic.problem import Floats
-from gatewright.kernels.logistic.scaling import VALUES_PER_STEP, Scaling
+from gatewright.kernels.logistic.scaling import Scaling
 from gatewright.kernels.logistic.sparse_rows import SparseRows
 
 # Searching for one index takes as long as clearing this many entries of a table.
@@ -24,13 +24,12 @@ ENTRIES_PER_SEARCH = 128
 
 @dataclass(frozen=True)
 class SparsePreparation(Preparation):
-    """Rows are drawn by their class and weight alone, and none is an outlier."""
+    """`column_rates` are those of the dense part. No row is an outlier."""
 
     used: Columns
     """The stored feature of each column, in ascending order."""
     dense_columns: Columns
     basis: Basis = field(init=False, default_factory=Basis)
-    column_rates: Floats = field(init=False, default_factory=partial(np.zeros, 0))
     outlier_limits: Floats = field(init=False, default_factory=partial(np.zeros, 0))
     outliers_per_shard: int = field(init=False, default=0)
 
@@ -52,7 +51,7 @@ class SparsePreparation(Preparation):
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def _leverage(self, values: SparseRows) -> Floats:
-        return np.zeros(len(values))
+        return super()._leverage(values.dense)
 
     def _excess(self, values: SparseRows) -> Floats:
         return np.zeros(len(values))
@@ -60,8 +59,8 @@ class SparsePreparation(Preparation):
     def _scaled(self, stored: csr_array, dtype: type[np.floating]) -> csr_array:
         indices, values = np.empty(stored.nnz, np.int32), np.empty(stored.nnz, dtype)
         is_few = stored.nnz * ENTRIES_PER_SEARCH < stored.shape[1]
-        for start in range(0, stored.nnz, VALUES_PER_STEP):
-            tile = slice(start, start + VALUES_PER_STEP)
+        for start in range(0, stored.nnz, NONZEROS_PER_STEP):
+            tile = slice(start, start + NONZEROS_PER_STEP)
             features = stored.indices[tile]
             if is_few:
                 indices[tile] = np.searchsorted(self.used, features)
@@ -85,7 +84,9 @@ class SparsePreparation(Preparation):
     @cached_property
     def _is_scaled(self) -> bool:
         """Codes of levels and hashed ids are ones, and stay so."""
-        return bool(np.any(np.delete(self.scale, self.dense_columns) != 1))
+        is_scaled = self.scale != 1
+        is_scaled[self.dense_columns] = False
+        return bool(is_scaled.any())
 
     @property
     def _dense(self) -> Scaling:

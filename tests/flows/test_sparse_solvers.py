@@ -6,10 +6,12 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from gatewright.flows.progress import Monitor
+from gatewright.flows.solvers.path import Path
 from gatewright.flows.solvers.sparse import objective, preconditioner
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
 from gatewright.flows.stages.training.reducer import Reducer
 from gatewright.flows.stages.training.remarks import convergence_warning
+from gatewright.storage import stretches
 from support.fitting import fit_here, train_here
 from support.hard_problems import Hard
 from support.sparse_problems import (
@@ -67,6 +69,35 @@ def test_a_sparse_fit_is_the_dense_one(classes, has_dense_part, settings):
     coef = narrowed(sparse.model, X.shape[1]).coef
     assert coef == pytest.approx(dense.model.coef, abs=2e-3)
     assert np.array_equal(coef == 0, dense.model.coef == 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "settings"), [(2, {"l1": 3e-3, "l2": 0}), (3, {"solver": "lbfgs"})], ids=str
+)
+def test_stretches_give_the_same_bits_on_any_cores(monkeypatch, classes, settings):
+    X, y = easy_problem(classes=classes)
+    given = X, y, 1.0 + np.arange(len(y)) % 3
+    whole = fit_sparse(*given, iterations=6, **settings)
+    monkeypatch.setattr(stretches, "STRETCH_VALUES", 25)
+    fits = []
+    for cores in (1, 2):
+        monkeypatch.setattr(stretches, "CPU_COUNT", cores)
+        fits.append(fit_sparse(*given, iterations=6, **settings))
+    assert np.array_equal(fits[0].model.coef, fits[1].model.coef)
+    assert fits[0].history[:, :2] == pytest.approx(whole.history[:, :2], rel=1e-3)
+
+
+def test_sizes_beside_words_converge_in_float32():
+    """They span seven powers of ten, and one class has only small ones."""
+    random = np.random.default_rng(0)
+    y = random.integers(5, size=3000)
+    typical, range_ = np.array([[8, 9, 10, 11, 13], [0.3, 2, 2, 3, 2]])[:, y]
+    X = np.column_stack([np.exp(random.normal(typical, range_)), words(y, 40, random)])
+    fit = fit_sparse(X, y)
+    assert fit.state.converged
+    assert not fit.state.is_exact
+    assert fit.state.iteration < 40
+    assert gap_of(fit, X, y, l2=1 / len(y)) < GAP
 
 
 def test_rare_words_are_penalised_as_scikit_learn_does_by_default():
@@ -208,6 +239,16 @@ def test_cross_validation_gives_the_dense_losses(settings):
     assert sparse.chosen == dense.chosen
     losses = [path.fold_losses[path.candidates.index(path.chosen)] for path in (sparse, dense)]
     assert losses[0] == pytest.approx(losses[1], abs=2e-4)
+
+
+def test_a_path_keeps_only_the_points_that_it_needs(monkeypatch):
+    follow, ends = Path.follow, []
+    monkeypatch.setattr(Path, "follow", lambda *given: ends.append(follow(*given)) or ends[-1])
+    X, y = easy_problem(100)
+    train_here(data=widened(X[:, 2:]), labels=y, l2="auto", folds=2, tol=0.01)
+    kept = [own.strength for own in ends[0].done if own.points.size]
+    assert len(ends[0].done) > 5
+    assert set(kept) == {own.strength for own in (ends[0].best, *ends[0].done[-2:])}
 
 
 class Interrupt(Monitor):

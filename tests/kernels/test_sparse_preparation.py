@@ -26,7 +26,7 @@ def prepared_both_ways(width, is_scaled):
     centre[DENSE], scale[DENSE] = 1.7e9, 4
     classes = np.array([1, 2.0]), np.array([0.1, 0.2])
     dense = Preparation(centre, scale, Basis(), *classes, np.zeros(USED), np.full(USED, np.inf), 0)
-    ours = SparsePreparation(centre, scale, *classes, used, DENSE)
+    ours = SparsePreparation(centre, scale, *classes, np.zeros(len(DENSE)), used, DENSE)
     return ours, SparseRows(sparse, whole[:, DENSE], used[DENSE]), dense, whole
 
 

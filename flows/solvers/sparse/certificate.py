@@ -10,6 +10,7 @@ gap, once every slope is a small share of its column's L1 term.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from scipy.linalg import solve_triangular
 
 from gatewright.flows.solvers.blas import weighted_gram
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
+from gatewright.flows.solvers.sparse.objective import SparseObjective
+from gatewright.flows.solvers.sparse.vectors import over_columns
 from gatewright.flows.solvers.stopping import BOUND_SLACK
 from gatewright.kernels.logistic import reference, sparse_surveys
 from gatewright.kernels.logistic.basis import Columns
-from gatewright.kernels.logistic.problem import Floats
+from gatewright.kernels.logistic.problem import Floats, Link
 
 # Of a gradient, as shares of its column's root mean square. Rounding the rows can hide this much.
 DEVICE_NOISE, EXACT_NOISE = 2.0**-25, 2.0**-52
@@ -33,6 +36,7 @@ LARGE_SHARE = 0.25
 MAX_MOVED_COLUMNS, MAX_MOVED_PARAMETERS, MAX_OUTPUTS = 256, 1024, 2048
 # A quadratic model holds while no probability loses more than this share of itself.
 LARGEST_FALL = 0.5
+TAIL_LOGITS, VANISHING_LOGITS = 18, 1000
 
 
 class Bound(NamedTuple):
@@ -41,6 +45,11 @@ class Bound(NamedTuple):
     size: float
     least: float
     """What rounding would leave of `size` at the very minimum."""
+
+
+def provable_share(objective: SparseObjective) -> float:
+    """Of the tolerance. A gradient above it is not worth a try."""
+    return math.sqrt(FLAT) * BOUND_SLACK if objective.has_l1 and not objective.has_l2 else 1.0
 
 
 def certify(
@@ -59,49 +68,83 @@ def certify(
     )
     if not objective.is_penalised or len(point) > MAX_OUTPUTS:
         return Bound(math.inf, math.inf)
-    holds = objective.l2 + LASSO_HOLD * objective.l1**2 if objective.has_l1 else objective.l2
-    weakness, noises = np.maximum(holds, 1e-300), np.sqrt(objective.mean_squares)
-    np.divide(objective.varies, np.sqrt(weakness, out=weakness), out=weakness)
-    noises *= noise
-    slope = objective.slope(point, gradient)
-    alone = _largest(slope)
-    alone += noises
-    alone *= weakness
-    moved = np.flatnonzero(alone > LARGE_SHARE * BOUND_SLACK * tol)
+    weakness, alone = np.empty((2, point.shape[1]))
+
+    def holds(at: slice | Columns) -> Floats:
+        lasso = LASSO_HOLD * objective.l1[at] ** 2 if objective.has_l1 else 1e-300
+        return np.asarray(objective.l2[at] + lasso)
+
+    def slope(at: slice | Columns, smooth: Floats) -> Floats:
+        return objective.slope(point[:, at], smooth, at)
+
+    def noises(at: slice | Columns) -> Floats:
+        return np.asarray(noise * np.sqrt(objective.mean_squares[at]))
+
+    def weigh(part: slice) -> Columns:
+        """Returns the columns whose slope alone is large."""
+        np.divide(objective.varies[part], np.sqrt(np.maximum(holds(part), 1e-300)), weakness[part])
+        largest = np.abs(slope(part, gradient[:, part])).max(axis=0)
+        np.multiply(largest + noises(part), weakness[part], out=alone[part])
+        return np.asarray(
+            part.start + np.flatnonzero(alone[part] > LARGE_SHARE * BOUND_SLACK * tol)
+        )
+
+    moved = np.concatenate(over_columns(weigh, point))
     most = max(1, min(MAX_MOVED_COLUMNS, MAX_MOVED_PARAMETERS // len(point)))
     moved = np.sort(moved[np.argsort(-alone[moved], kind="stable")[:most]])
 
-    gain = hidden = 0.0
+    gain, hidden, left = 0.0, 0.0, None
     if len(moved):
-        scores = curvature.scores(point)
-        given = scores, moved, holds[moved], slope[:, moved], noises[moved]
-        changes, gain, hidden = _newton_on_sample(curvature, *given)
-        if not sparse_surveys.fall(scores, changes, link) <= LARGEST_FALL:
+        own_noises = noise * _term_sizes(curvature, curvature.scores(point), moved)
+        given = moved, holds(moved), slope(moved, gradient[:, moved]), own_noises
+        for scores in _with_and_without_tails(curvature.scores(point), link):
+            changes, gain, hidden = _newton_on_sample(curvature, scores, *given)
+            if sparse_surveys.fall(scores, changes, link) <= LARGEST_FALL:
+                break
             gain = math.inf
         changes = sparse_surveys.probability_changes(scores, changes, link)
         left = (sample.values.T @ (changes * (sample.weights / objective.rows)[:, None])).T
-        slope = objective.slope(point, np.add(left, gradient, out=left))
         weakness[moved] = 0
 
-    hidden = max(hidden, float(np.multiply(noises, weakness, out=noises).max()))
-    rest = math.inf
-    if objective.has_l2:
-        reciprocals = np.divide(
-            weakness > 0, np.maximum(objective.l2, 1e-300, out=alone), out=alone
-        )
-        rest = float(np.einsum("kj,kj,j->", slope, slope, reciprocals))
+    def remains(part: slice) -> tuple[float, float, float]:
+        """The noise, the gap under the L2 term, and the largest slope beside its L1 term."""
+        own = slope(part, gradient[:, part] if left is None else gradient[:, part] + left[:, part])
+        gap, worst = math.inf, 0.0
+        if objective.has_l2:
+            reciprocals = (weakness[part] > 0) / np.maximum(objective.l2[part], 1e-300)
+            gap = np.einsum("kj,kj,j->", own, own, reciprocals)
+        if objective.has_l1:
+            worst = np.max(np.abs(own) * weakness[part])
+        return np.max(noises(part) * weakness[part]), gap, worst
+
+    others, gaps, worst = np.transpose(over_columns(remains, point))
+    hidden, rest = max(hidden, float(others.max())), float(gaps.sum())
     if objective.has_l1:
-        worst = float(np.max(_largest(slope) * weakness))
-        rest = max(worst**2, min(rest, measured**2 / FLAT))
+        rest = max(float(worst.max()) ** 2, min(rest, measured**2 / FLAT))
     size = math.sqrt(gain + rest) + hidden
     return Bound(size / BOUND_SLACK if size >= 0 else math.inf, hidden / BOUND_SLACK)
 
 
-def _largest(slope: Floats) -> Floats:
-    largest = np.abs(slope[0])
-    for own in slope[1:]:
-        np.maximum(largest, np.abs(own), out=largest)
-    return np.asarray(largest)
+def _with_and_without_tails(scores: Floats, link: Link) -> Iterator[Floats]:
+    """The least step takes all of a vanishing probability. So a second try leaves those as they
+    are, and does without their curvature."""
+    yield scores
+    leads = scores - scores.max(axis=1, keepdims=True) if link == "softmax" else scores
+    if (is_tail := np.abs(leads) > TAIL_LOGITS).any():
+        yield scores + VANISHING_LOGITS * np.sign(leads) * is_tail
+
+
+def _term_sizes(curvature: SparseCurvature, scores: Floats, columns: Columns) -> Floats:
+    """Of the terms of each output's slopes, by which their rounding goes. A column's root mean
+    square bounds them. But a class that has none of a wild column's huge values is far below it."""
+    objective, (_, labels, weights) = curvature.objective, curvature.sample
+    sizes = np.tile(np.sqrt(objective.mean_squares[columns]), (scores.shape[1], 1))
+    if len(objective.wild_columns):
+        is_known = np.isin(columns, np.append(objective.wild_columns, objective.problem.features))
+        residuals = reference.losses_and_residuals(scores, labels, objective.problem.link)[1]
+        residuals = np.abs(residuals) * (weights / curvature.chances / objective.rows)[:, None]
+        sizes[:, is_known] = residuals.T @ np.abs(curvature.columns(columns[is_known]))
+    return sizes
 
 
 def _newton_on_sample(
@@ -115,7 +158,7 @@ def _newton_on_sample(
     """The step's changes of the scores, its squared size, and the size that noise could have."""
     objective, (outputs, size) = curvature.objective, slope.shape
     variances = curvature.variances(scores)
-    values = curvature.sample.values[:, columns].toarray()
+    values = curvature.columns(columns)
     # Nearly collinear columns would lose their difference in a Gram matrix, unless whitened first.
     penalty = np.diag(np.sqrt(holds + 1e-200))
     root = np.linalg.qr(np.vstack([values * np.sqrt(variances.sum(axis=1))[:, None], penalty]), "r")
@@ -137,7 +180,12 @@ def _newton_on_sample(
         hessian += np.eye(size)[None, :, None, :] / outputs
     inverse = np.linalg.inv(hessian.reshape(slope.size, -1) + 1e-14 * np.eye(slope.size))
     step = -(inverse @ slope.ravel()).reshape(slope.shape)
-    own = np.einsum("kikj->kij", inverse.reshape(hessian.shape))
+    inverse = inverse.reshape(hessian.shape)
+    if objective.problem.link == "softmax" and len(objective.wild_columns):
+        # `from_sums` makes up for one class's rounding in all classes, by their shares.
+        inverse = inverse - np.tensordot(objective.class_shares, inverse, (0, 0))
+        inverse -= np.tensordot(objective.class_shares, inverse, (0, 2))[:, :, None]
+    own = np.einsum("kikj->kij", inverse)
     softness = np.abs(np.sum(whitening @ own * whitening, axis=2))
     hidden = float(np.max(noises * np.sqrt(softness)))
     return values @ step.T, abs(float(np.vdot(step, slope))), hidden

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gatewright.flows.solvers.sparse.objective import SparseObjective
+from gatewright.flows.solvers.sparse.vectors import over_columns
 from gatewright.kernels.logistic import reference, sparse_surveys
 from gatewright.kernels.logistic.basis import Columns
 from gatewright.kernels.logistic.folds import classes_of, folds_of
@@ -17,6 +19,8 @@ from gatewright.kernels.logistic.problem import Floats
 from gatewright.kernels.logistic.sparse_rows import SparseRows
 from gatewright.kernels.logistic.sparse_surveys import ColumnSums, ExactRows
 from gatewright.kernels.logistic.surveys import Answer
+from gatewright.storage.stretches import on_cores, over_stretches
+from gatewright.storage.tables.matrices import rows_of, stacked
 
 # Sparse columns in the head: as many as make its matrix cost about a pass, within these limits.
 FEWEST_FREQUENT, MOST_FREQUENT = 64, 256
@@ -51,12 +55,18 @@ class SparseCurvature:
         assert weights is not None
         assert isinstance(stored, SparseRows)
         self._folds, self.chances = folds_of(labels), sample.chances
-        values = objective.preparation.exact(stored)
-        self.sample = ExactRows(values, classes_of(labels), weights.astype(float))
+        size = stored.sparse.nnz / max(len(stored), 1)
+        parts = over_stretches(
+            lambda at: objective.preparation.exact(rows_of(stored, at)), len(stored), size
+        )
+        self.sample = ExactRows(stacked(parts), classes_of(labels), weights.astype(float))
         self.is_complete = objective.rows <= objective.sample_rows
         self.head = self._head()
         """The columns that share a matrix: the dense ones, then those that curve the most."""
-        self.head_values: Floats = values[:, self.head].toarray()
+        self.head_values: Floats = np.concatenate(
+            on_cores(lambda own: own[:, self.head].toarray(), parts)
+        )
+        self._scored: tuple[weakref.ref[Floats], Floats] | None = None
 
     @functools.cached_property
     def is_continuous(self) -> npt.NDArray[np.bool_]:
@@ -76,7 +86,27 @@ class SparseCurvature:
         return other
 
     def scores(self, parameters: Floats) -> Floats:
-        return np.asarray(self.sample.values @ parameters.T)
+        """The latest are kept: a point's are wanted several times."""
+        if self._scored is None or self._scored[0]() is not parameters:
+            self._scored = weakref.ref(parameters), np.asarray(self.sample.values @ parameters.T)
+        return self._scored[1]
+
+    def columns(self, chosen: Columns) -> Floats:
+        """The sample's values. `chosen` ascend."""
+        values = np.ones((len(self.chances), len(chosen)))
+        in_head = np.isin(chosen, self.head)
+        values[:, in_head] = self.head_values[:, self.head.searchsorted(chosen[in_head])]
+        if (others := ~in_head & (chosen < self.objective.problem.features)).any():
+            values[:, others] = self.sample.values[:, chosen[others]].toarray()
+        return values
+
+    def along_wild(self, parameters: Floats) -> Floats:
+        """The curvature of each output along each wild column, by the sample."""
+        wild = self.objective.wild_columns
+        if not len(wild):
+            return np.zeros((len(parameters), 0))
+        variances = self.variances(self.scores(parameters)) / self.chances[:, None]
+        return np.asarray(variances.T @ self.columns(wild) ** 2 + self.objective.l2[wild])
 
     def variances(self, scores: Floats) -> Floats:
         """p (1 - p) for each sampled row and output, times the row's own share of the data."""
@@ -89,7 +119,10 @@ class SparseCurvature:
         if objective.largest_class_factor != 1 or parameters[:, :-1].any():
             return self.data.curvatures(parameters)
         both = reference.probabilities_and_complements(parameters[:, -1:].T, objective.problem.link)
-        return np.outer(objective.rows * np.multiply(*both), objective.mean_squares)
+        totals, diagonal = objective.rows * np.multiply(*both).T, np.empty_like(parameters)
+        squares = objective.mean_squares
+        over_columns(lambda at: np.multiply(totals, squares[at], out=diagonal[:, at]), diagonal)
+        return diagonal
 
     def evaluate_exactly(self, parameters: Floats) -> tuple[float, Floats, Floats]:
         """What `evaluate` and `curvatures` give, in float64."""

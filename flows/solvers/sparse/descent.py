@@ -21,7 +21,13 @@ from gatewright.flows.solvers.descent import (
     Line,
     refuse_infinite_start,
 )
-from gatewright.flows.solvers.sparse.certificate import DEVICE_NOISE, EXACT_NOISE, Bound, certify
+from gatewright.flows.solvers.sparse.certificate import (
+    DEVICE_NOISE,
+    EXACT_NOISE,
+    Bound,
+    certify,
+    provable_share,
+)
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
 from gatewright.flows.solvers.sparse.newton import newton_step, separating_alone, separating_along
 from gatewright.flows.solvers.sparse.preconditioner import (
@@ -29,7 +35,8 @@ from gatewright.flows.solvers.sparse.preconditioner import (
     SparsePreconditioner,
     measure_metric,
 )
-from gatewright.flows.solvers.sparse.steps import LassoSteps, SmoothSteps
+from gatewright.flows.solvers.sparse.steps import LassoSteps, Pair, SmoothSteps
+from gatewright.flows.solvers.sparse.vectors import inners, over_columns
 from gatewright.flows.solvers.state import State, Stop, dot, unset
 from gatewright.flows.solvers.stopping import unit_of_size
 from gatewright.kernels.logistic.basis import Columns
@@ -40,6 +47,8 @@ HISTORY = {"momentum": 3, "lbfgs": 12}
 HISTORY_BYTES = 1 << 26
 # New curvatures cost a pass, and gain less than that once the rows' probabilities have settled.
 REFRESH_GAP = 32
+# But along a wild column they fall by powers of ten. They are renewed once off by this factor.
+DRIFT = 2
 # On a parabola, a step descends if its best length is over a half.
 DESCENDING_LENGTH = 0.55
 # The slopes of a huge step are rounding. A rise of this share of the objective is not.
@@ -62,10 +71,16 @@ class SparseState(DescentState):
     """From the point to the trial, with the objective's `slope` along it."""
     slope: float = 0.0
     moves: tuple[Matrix, ...] = ()
-    """The newest first, each with the change of the gradient that it made."""
+    """The newest first. With `changes` and `bends` they make the `Pair`s."""
     changes: tuple[Matrix, ...] = ()
+    bends: tuple[Floats, ...] = ()
+    wild_curvatures: Floats = field(default_factory=unset)
+    """Those of the point at which the metric was measured."""
     next_test: float = math.inf
     """The gradient's size at which a proof is worth another try."""
+
+    def forget_steps(self) -> None:
+        self.moves = self.changes = self.bends = ()
 
     def ended(self, stop: Stop) -> Self:
         """Without what only further steps need, which is most of a checkpoint."""
@@ -106,32 +121,39 @@ class SparseDescent:
             new.step = min(1.0, 4 * new.step)
         elif state.is_exact:
             curvatures = None  # They are the trial's.
+        has_moved, wild = new.point is state.trial, self._curvature.along_wild(new.point)
+        if new.metric and np.any(np.abs(np.log(wild / new.wild_curvatures)) > math.log(DRIFT)):
+            new.next_refresh = 0
         if curvatures is None and self._is_due(new):
             curvatures = self._curvature.diagonal(new.point)
         if curvatures is not None:
             given = new.point, new.gradient, curvatures, new.is_exact
-            new.metric = tuple(measure_metric(self._curvature, *given))
+            new.metric, new.wild_curvatures = tuple(measure_metric(self._curvature, *given)), wild
             new.next_refresh = new.iteration + min(max(3 * new.iteration, 4), REFRESH_GAP)
         del curvatures, gradient
         steps = self._steps(new)
         new.gradient_size = steps.gradient_size()
-        has_moved = new.point is state.trial
         if self._tol > 0 and (verdict := self._verdict(new, has_moved)):
             return verdict
         if new.is_exact and not self.objective.has_l1:
             return self._aim_by_newton(new) if has_moved else self._shortened(new, state.step)
-        step = steps.step(list(zip(new.moves, new.changes, strict=True)), new.step)
+        step = steps.step(new.step)
         if not step.slope < 0 and new.moves:
-            new.moves = new.changes = ()
-            step = steps.step([], new.step)
+            new.forget_steps()
+            step = steps.step(new.step, remembers=False)
         new.trial, new.move, new.slope = step
         return new
 
     def _has_descended(self, state: SparseState, value: float, gradient: Floats) -> bool:
         """Keeps the step if so, and shortens the next if not."""
-        change = np.empty_like(state.move)
-        np.subtract(gradient, state.gradient, out=change, casting="same_kind")
-        line = Line(state.slope, state.slope + dot(change, state.move))
+        change, moves = np.empty_like(state.move), (state.move, *state.moves)[: self._history]
+
+        def fill(part: slice) -> list[float]:
+            np.subtract(gradient[:, part], state.gradient[:, part], out=change[:, part])
+            return inners(moves, change, part)
+
+        bends = np.sum(over_columns(fill, change), axis=0)
+        line = Line(state.slope, state.slope + float(bends[0]))
         rise, noise = value - state.value, VALUE_NOISE * state.value
         # Where the loss cannot tell, slopes do. A convex function that still falls has descended.
         if math.isfinite(line.end_slope) and (
@@ -139,12 +161,13 @@ class SparseDescent:
             or (line.end_slope <= 0 and not rise > PLAIN_RISE * state.value)
             or (not rise > noise and line.best_length > DESCENDING_LENGTH)
         ):
-            state.moves = (state.move, *state.moves)[: self._history]
-            state.changes = (change, *state.changes)[: self._history]
+            state.moves, state.changes = moves, (change, *state.changes)[: len(moves)]
+            state.bends = (bends, *state.bends)[: len(moves)]
             return True
         state.step *= line.retry_length
         if state.step < MISLED_STEP and state.moves:
-            state.moves, state.changes, state.next_refresh = (), (), 0
+            state.forget_steps()
+            state.next_refresh = 0
         return False
 
     def _is_due(self, state: SparseState) -> bool:
@@ -156,10 +179,9 @@ class SparseDescent:
         return self._built[1]
 
     def _steps(self, state: SparseState) -> SmoothSteps | LassoSteps:
-        given = self._preconditioner(state), state.point, state.gradient
-        if self.objective.has_l1:
-            return LassoSteps(self.objective, *given, state.moves)
-        return SmoothSteps(*given)
+        pairs = list(map(Pair, state.moves, state.changes, state.bends))
+        given = self._preconditioner(state), state.point, state.gradient, pairs
+        return LassoSteps(self.objective, *given) if self.objective.has_l1 else SmoothSteps(*given)
 
     def _verdict(self, state: SparseState, has_moved: bool) -> SparseState | None:
         """The state to end with, or to go on from exactly."""
@@ -174,7 +196,8 @@ class SparseDescent:
             return state.ended(stop) if is_stalled else None
         if state.iteration in REVIEWS and not state.is_exact and self._is_hopeless(state, tol):
             return self._exactly(state)
-        if not is_stalled and not (has_moved and size <= min(tol, state.next_test)):
+        worth_a_test = min(tol * provable_share(self.objective), state.next_test)
+        if not is_stalled and not (has_moved and size <= worth_a_test):
             return None
         limit = max(tol, DEFAULT_TOL * unit) if is_stalled else tol
         bound = self._bound(state, limit)
@@ -231,7 +254,7 @@ class SparseDescent:
         for direction in () if self.objective.is_penalised else (state.point, move):
             if len(columns := separating_along(self._curvature, direction)):
                 return self._separated(state, columns)
-        state.moves = state.changes = ()
+        state.forget_steps()
         return self._aimed(state, state.step * move)
 
     def _shortened(self, state: SparseState, earlier: float) -> SparseState:

@@ -74,7 +74,7 @@ def _conjugate_gradients(
     for _ in range(MAX_PRODUCTS):
         if curvature.objective.problem.link == "softmax":
             slope = slope - slope.mean(axis=0)
-        scaled = preconditioner.solve(slope)
+        scaled = preconditioner.solve([(1, slope)])
         energy = abs(dot(slope, scaled))
         yield move, math.sqrt(energy)
         direction = energy / before * direction - scaled

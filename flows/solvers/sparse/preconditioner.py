@@ -5,15 +5,19 @@ takes its column's mean from the intercept.
 """
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gatewright.flows.solvers.blas import Matrix
+from gatewright.flows.solvers.blas import Matrix, on_one_thread
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE
 from gatewright.flows.solvers.lasso import Quadratic, RootQuadratic
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
+from gatewright.flows.solvers.sparse.vectors import Terms, add_terms, inner, over_columns
+from gatewright.kernels.logistic.basis import Columns
 from gatewright.kernels.logistic.problem import Floats
+from gatewright.storage.stretches import on_cores
 
 # Shares of the head's diagonal, so that collinear columns do not amplify the gradient's rounding.
 # An L1 term ends a move along them by itself.
@@ -36,7 +40,7 @@ class Metric(NamedTuple):
     """A row for each output. Its type is that of the solver's vectors."""
 
     reciprocals: Matrix
-    """Of the diagonal."""
+    """Of the diagonal. They are 0 in the head."""
     means: Matrix
     blocks: Floats
     """The head's matrices, or in float64 their triangular roots, which keep twice the digits."""
@@ -49,41 +53,46 @@ def measure_metric(
     objective, head = curvature.objective, curvature.head
     dtype: Any = np.float64 if is_exact else np.float32
     least = np.finfo(dtype).tiny ** 0.75
+    totals = np.maximum(curvatures[:, -1:] / objective.rows, least).astype(dtype)
     reciprocals, means = np.empty((2, *point.shape), dtype)
-    blocks = np.empty((len(point), len(head), len(head)))
-    # Exact for a column of zeros and ones.
-    ratios = np.divide(objective.means, objective.mean_squares, dtype=dtype)
-    ratios *= objective.varies[-1]
-    stiffness = np.divide(
-        SLOPE_SHARE / objective.largest_class_factor, objective.fills, dtype=dtype
-    )
-    squares, floor = np.empty((2, point.shape[1]), dtype)
-    variances = curvature.variances(curvature.scores(point)) / curvature.chances[:, None]
-    # In place: with a million columns, a temporary costs more than its arithmetic.
-    for output, weights in enumerate(variances.T):
-        own, mean = reciprocals[output], means[output]
-        np.divide(curvatures[output], objective.rows, out=squares, dtype=dtype)
-        total = max(float(squares[-1]), least)
-        np.abs(gradient[output], out=floor, dtype=dtype)
+
+    def squares_and_floor(columns: slice | Columns) -> tuple[Matrix, Matrix]:
+        floor = np.abs(gradient[:, columns], dtype=dtype)
         if objective.has_l1:
-            np.maximum(floor, objective.l1, out=floor, dtype=dtype)
+            np.maximum(floor, objective.l1[columns], out=floor, dtype=dtype)
         floor *= floor
-        floor *= stiffness
+        share = SLOPE_SHARE / objective.largest_class_factor
+        floor *= np.divide(share, objective.fills[columns], dtype=dtype)
         floor += least
-        np.divide(squares, total, out=mean)
+        return np.divide(curvatures[:, columns], objective.rows, dtype=dtype), floor
+
+    def fill_diagonal(part: slice) -> None:
+        own, mean, mean_squares = reciprocals[:, part], means[:, part], objective.mean_squares[part]
+        squares, floor = squares_and_floor(part)
+        # Exact for a column of zeros and ones.
+        ratios = np.divide(objective.means[part], mean_squares, dtype=dtype)
+        ratios *= objective.varies[-1]
+        np.divide(squares, totals, out=mean)
         mean *= ratios
         np.subtract(1, np.multiply(mean, ratios, out=own), out=own)
         np.maximum(own, LEAST_CENTRED_SHARE, out=own)
         own *= squares
         np.maximum(own, floor, out=own)
-        weights = weights * (total / max(weights.sum(), least))
-        given = weights, squares[head], floor[head], is_exact
-        mean[head], blocks[output] = _head_block(curvature, *given)
         if not is_exact:
-            np.multiply(objective.mean_squares, SETTLED_SHARE * total, out=floor, dtype=dtype)
+            np.multiply(mean_squares, SETTLED_SHARE * totals, out=floor, dtype=dtype)
             np.maximum(own, floor, out=own)
-        np.reciprocal(np.add(own, objective.l2, out=own, dtype=dtype), out=own)
-    return Metric(reciprocals, means, blocks)
+        np.reciprocal(np.add(own, objective.l2[part], out=own, dtype=dtype), out=own)
+
+    def heads() -> list[tuple[Floats, Floats]]:
+        variances = curvature.variances(curvature.scores(point)) / curvature.chances[:, None]
+        weights = variances.T * (totals / np.maximum(variances.sum(axis=0), least)[:, None])
+        each = list(zip(weights, *squares_and_floor(head), strict=True))
+        return on_cores(lambda own: on_one_thread(_head_block, curvature, *own, is_exact), each)
+
+    jobs: list[Any] = [heads, functools.partial(over_columns, fill_diagonal, point)]
+    means[:, head], blocks = zip(*on_cores(operator.call, jobs)[0], strict=True)
+    reciprocals[:, head] = 0
+    return Metric(reciprocals, means, np.array(blocks))
 
 
 def _head_block(
@@ -122,28 +131,61 @@ class SparsePreconditioner:
         self.blocks: list[Quadratic] = [kind(block) for block in metric.blocks]
         # A softmax is flat along a shift of all its classes, and the ridge optimum has none.
         self._centres_classes = objective.problem.link == "softmax" and not objective.has_l1
+        self._damped = self.reciprocals if objective.has_l1 else self._with_damping()
 
-    @functools.cached_property
-    def _damped(self) -> Matrix:
-        damped = np.multiply(self.reciprocals, self._objective.l2, dtype=self.means.dtype)
-        for share, reciprocals in zip(damped, self.reciprocals, strict=True):
+    def _with_damping(self) -> Matrix:
+        damped = np.empty_like(self.reciprocals)
+
+        def fill(part: slice) -> None:
+            reciprocals = self.reciprocals[:, part]
+            share = np.multiply(reciprocals, self._objective.l2[part], dtype=damped.dtype)
             most = DAMPING_OF_ROWS * np.maximum(1 - share, 0)
-            np.divide(reciprocals, 1 + np.minimum(DAMPING_OF_PENALTY * share, most), out=share)
+            added = np.minimum(DAMPING_OF_PENALTY * share, most)
+            np.divide(reciprocals, 1 + added, out=damped[:, part])
+
+        over_columns(fill, damped)
         return damped
 
-    def solve(self, slope: Matrix, is_damped: bool = False) -> Matrix:
-        """Damping is for steps. It would make a gradient look smaller."""
-        result = np.empty(slope.shape, self.means.dtype)
+    def tail_energy(
+        self, slope: Matrix, intercepts: Matrix, part: slice, is_damped: bool = False
+    ) -> float:
+        """A stretch's part in a slope times its solution. `intercepts` are its last column."""
+        centred = np.multiply(self.means[:, part], -intercepts, dtype=self.means.dtype)
+        centred += slope[:, part]
         diagonal = self._damped if is_damped else self.reciprocals
-        each = slope, result, self.means, diagonal, self.blocks
-        free = np.ones(len(self.head), bool)
-        for given, own, means, reciprocals, block in zip(*each, strict=True):
-            np.multiply(means, -given[-1], out=own)
-            own += given
-            of_head = block.solve(own[self.head], free)
-            own *= reciprocals
-            own[self.head] = of_head
-            own[-1] -= means @ own
+        return inner(centred * diagonal[:, part], centred)
+
+    def head_energy(self, slope: Matrix) -> float:
+        return inner(*self._of_head([(1, slope)]))
+
+    def solve(self, terms: Terms, is_damped: bool = False) -> Matrix:
+        """For the slope that is their sum. Damping is for steps: it makes a gradient look small."""
+        result = np.empty_like(self.means)
+        diagonal = self._damped if is_damped else self.reciprocals
+        intercepts = sum(float(factor) * slope[:, -1:] for factor, slope in terms)
+
+        def fill(part: slice) -> Matrix:
+            """Returns what the stretch adds to each output's mean score."""
+            own = np.multiply(self.means[:, part], -intercepts, out=result[:, part])
+            add_terms(own, terms, part)
+            own *= diagonal[:, part]
+            return np.asarray(np.einsum("kj,kj->k", self.means[:, part], own))
+
+        def centre_classes(part: slice) -> None:
+            result[:, part] -= result[:, part].mean(axis=0)
+
+        shifts = np.sum(over_columns(fill, result), axis=0, dtype=float)
+        result[:, self.head] = self._of_head(terms)[1]
+        result[:, -1] -= shifts + (self.means[:, self.head] * result[:, self.head]).sum(axis=1)
         if self._centres_classes:
-            result -= result.mean(axis=0)
+            over_columns(centre_classes, result)
         return result
+
+    def _of_head(self, terms: Terms) -> tuple[Floats, Floats]:
+        """The centred slope there, and its solution."""
+        head, free = self.head, np.ones(len(self.head), bool)
+        centred = np.zeros((len(self.blocks), len(head)))
+        for factor, slope in terms:
+            centred += factor * (slope[:, head] - self.means[:, head] * slope[:, -1:].astype(float))
+        solved = [block.solve(own, free) for block, own in zip(self.blocks, centred, strict=True)]
+        return centred, np.array(solved)

@@ -1,26 +1,30 @@
 """Quasi-Newton steps from a point, in few passes over memory."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy.linalg import get_blas_funcs
 
 from gatewright.flows.solvers.blas import Matrix
 from gatewright.flows.solvers.lasso import least_penalised
 from gatewright.flows.solvers.sparse.objective import SparseObjective
 from gatewright.flows.solvers.sparse.preconditioner import SparsePreconditioner
+from gatewright.flows.solvers.sparse.vectors import add_terms, inner, inners, over_columns
 from gatewright.flows.solvers.state import dot
 from gatewright.kernels.logistic.problem import Floats
 
-Pair = tuple[Matrix, Matrix]
-"""A move, and the change of the gradient that it made."""
-
 # The search for the model's minimum ends when the round before had this share of the fall.
 LASSO_ROUNDS, ENOUGH, SHORTEST_TILT = 6, 0.9, 0.1
+
+
+class Pair(NamedTuple):
+    move: Matrix
+    change: Matrix
+    """Of the gradient, by that move."""
+    bends: Floats
+    """The change times this move, and times each earlier one."""
 
 
 class _Guess(NamedTuple):
@@ -39,34 +43,57 @@ class Step(NamedTuple):
 
 
 class SmoothSteps:
-    def __init__(self, preconditioner: SparsePreconditioner, point: Floats, slope: Floats) -> None:
-        self._preconditioner, self._point = preconditioner, point
-        self._slope = slope.astype(preconditioner.means.dtype)
+    """L-BFGS's two loops, run on the products of its vectors. So each vector is read but twice."""
+
+    def __init__(
+        self,
+        preconditioner: SparsePreconditioner,
+        point: Floats,
+        gradient: Floats,
+        pairs: Sequence[Pair],
+    ) -> None:
+        self._preconditioner, self._point, self._pairs = preconditioner, point, pairs
+        self._slope = slope = np.empty_like(preconditioner.means)
+        newest = [pair for pair in pairs if pair.bends[0] > 0][:1]
+
+        def measure(part: slice) -> list[float]:
+            slope[:, part] = gradient[:, part]
+            energy = preconditioner.tail_energy
+            stiffness = sum(energy(own.change, own.change[:, -1:], part, True) for own in newest)
+            along = inners([pair.move for pair in pairs], slope, part)
+            return [energy(slope, gradient[:, -1:], part), stiffness, *along]
+
+        energy, stiffness, *self._slopes = np.sum(over_columns(measure, slope), axis=0)
+        self._energy = energy + preconditioner.head_energy(slope)
+        stiffness += sum(preconditioner.head_energy(own.change) for own in newest)
+        self._gain = newest[0].bends[0] / stiffness if stiffness > 0 else 1.0
 
     def gradient_size(self) -> float:
-        return math.sqrt(abs(dot(self._slope, self._preconditioner.solve(self._slope))))
+        return math.sqrt(abs(self._energy))
 
-    def step(self, pairs: Sequence[Pair], length: float) -> Step:
-        move = self._move(pairs, length)
-        return Step(self._point + move, move, dot(self._slope, move))
+    def step(self, length: float, *, remembers: bool = True) -> Step:
+        pairs, gain = (self._pairs, self._gain) if remembers else ((), 1.0)
+        kept = [at for at, pair in enumerate(pairs) if pair.bends[0] > 0]
+        changes = [pairs[at].change for at in kept]
+        # [i, j] is move i times change j, where that is no older.
+        bends = np.array([[pairs[j].bends[i - j] if i >= j else 0 for j in kept] for i in kept])
+        shares, factors = np.zeros((2, len(kept)))
+        for at, row in enumerate(bends):
+            shares[at] = -(length * self._slopes[kept[at]] + row @ shares) / row[at]
+        terms = [(-gain * length, self._slope), *zip(-gain * shares, changes, strict=True)]
+        move = self._preconditioner.solve(terms, is_damped=True)
+        along = np.sum(over_columns(lambda part: inners(changes, move, part), move), axis=0)
+        for at in reversed(range(len(kept))):
+            factors[at] = shares[at] - (along[at] + factors @ bends[:, at]) / bends[at, at]
+        earlier = [(factor, pairs[at].move) for factor, at in zip(factors, kept, strict=True)]
+        trial = np.empty_like(self._point)
 
-    def _move(self, pairs: Sequence[Pair], length: float) -> Matrix:
-        """By L-BFGS's two loops."""
-        solve = functools.partial(self._preconditioner.solve, is_damped=True)
-        add = get_blas_funcs("axpy", [self._slope])
-        curved = [(move, change, bend) for move, change in pairs if (bend := dot(move, change)) > 0]
-        gain = 1.0
-        if curved and (stiffness := dot(curved[0][1], solve(curved[0][1]))) > 0:
-            gain = curved[0][2] / stiffness
-        rest, shares = self._slope * -length, []
-        for move, change, bend in curved:
-            shares.append(dot(move, rest) / bend)
-            add(change.ravel(), rest.ravel(), a=-shares[-1])
-        result = solve(rest)
-        result *= gain
-        for (move, change, bend), share in zip(curved[::-1], shares[::-1], strict=True):
-            add(move.ravel(), result.ravel(), a=share - dot(change, result) / bend)
-        return result
+        def finish(part: slice) -> float:
+            add_terms(move[:, part], earlier, part)
+            np.add(self._point[:, part], move[:, part], out=trial[:, part])
+            return inner(self._slope[:, part], move[:, part])
+
+        return Step(trial, move, sum(over_columns(finish, move)))
 
 
 class LassoSteps:
@@ -86,14 +113,20 @@ class LassoSteps:
         preconditioner: SparsePreconditioner,
         point: Floats,
         gradient: Floats,
-        moves: Sequence[Matrix],
+        pairs: Sequence[Pair],
     ) -> None:
+        self._pairs = pairs
         self._objective, self._blocks, self._whole = objective, preconditioner.blocks, point
         self._whole_gradient, self._dtype = gradient, preconditioner.means.dtype
         (outputs, width), head = point.shape, preconditioner.head
-        is_active = np.abs(gradient) > objective.l1
-        for own in (point, *moves):
-            is_active |= own != 0
+        is_active = np.empty(point.shape, bool)
+
+        def mark(part: slice) -> None:
+            active = np.greater(np.abs(gradient[:, part]), objective.l1[part], is_active[:, part])
+            for own in (point, *(pair.move for pair in pairs)):
+                np.logical_or(active, own[:, part], out=active)
+
+        over_columns(mark, point)
         is_active[:, head] = is_active[:, -1] = False
         firsts = width * np.arange(outputs)[:, None]
         parts = firsts + head, firsts + width - 1, np.flatnonzero(is_active)
@@ -103,6 +136,7 @@ class LassoSteps:
         self._intercepts = slice(parts[0].size, parts[0].size + outputs)
         self._means = preconditioner.means.take(places).astype(float)
         self._reciprocals = preconditioner.reciprocals.take(places).astype(float)
+        self._reciprocals[: parts[0].size] = 1
         self._point, self._l1 = point.take(places), objective.l1[self._columns]
         self._gradient = self._centred_slope(gradient)
 
@@ -114,9 +148,9 @@ class LassoSteps:
         tail = dot(slope[rest], (slope * self._reciprocals)[rest])
         return math.sqrt(tail + abs(dot(slope[: rest.start], (point - target)[: rest.start])))
 
-    def step(self, pairs: Sequence[Pair], length: float) -> Step:
+    def step(self, length: float, *, remembers: bool = True) -> Step:
         objective, start = self._objective, self._whole
-        target = self._model_minimum(*self._model(pairs), length)
+        target = self._model_minimum(*self._model(self._pairs if remembers else ()), length)
         target[self._intercepts] -= self._shifts(target - self._point)
         trial = np.zeros(start.shape)
         trial.put(self._places, target)
@@ -129,7 +163,7 @@ class LassoSteps:
         after, before, move = (
             trial.take(places),
             start.take(places),
-            np.zeros_like(trial, self._dtype),
+            np.zeros(trial.shape, self._dtype),
         )
         move.put(places, after - before)
         lasso = dot(objective.l1[places % start.shape[1]], np.abs(after) - np.abs(before))
@@ -138,7 +172,7 @@ class LassoSteps:
     def _model(self, pairs: Sequence[Pair]) -> tuple[float, Floats, Floats]:
         """The Hessian is the preconditioner's over `gain`, plus terms' diag(signs) terms."""
         centred = [
-            (self._centred_move(move), self._centred_slope(change)) for move, change in pairs
+            (self._centred_move(move), self._centred_slope(change)) for move, change, _ in pairs
         ]
         curved = [
             (move, change, bend) for move, change in centred if (bend := dot(move, change)) > 0

@@ -16,7 +16,7 @@ from gatewright.flows.solvers.blas import on_one_thread
 from gatewright.flows.solvers.fold_fits import Evaluation
 from gatewright.flows.solvers.objective import Objective
 from gatewright.flows.stages.training.holders import Holders
-from gatewright.kernels.logistic.exact_sums import decode, decode_folds
+from gatewright.kernels.logistic.exact_sums import decode, decode_folds, split_sums
 from gatewright.kernels.logistic.folds import (
     chosen_rows,
     classes_of,
@@ -93,7 +93,9 @@ class Reducer:
         total, gives_loss = self._holders.total(
             GradientTask.sums, objective.for_device(parameters), *told
         )
-        loss, gradient = _as_known(*decode(total, objective.problem), gives_loss)
+        read = split_sums if objective.problem.sparse else decode
+        loss, gradient = read(total, objective.problem)
+        loss, gradient = _as_known(loss, gradient, gives_loss)
         return objective.from_sums(parameters, loss, gradient, self._outliers)
 
     def curvatures(self, parameters: Floats) -> Floats:
