@@ -95,7 +95,8 @@ class Preparation:
         chances = _stretched(weights * rates, rates.min()) + weights * self._leverage(values)
         outliers = shard.outlier_positions
         chances[outliers] = 0
-        drawn = np.flatnonzero(np.random.default_rng(seed).random(len(chances)) < chances)
+        draws = 0.0 if chances.min() >= 1 else np.random.default_rng(seed).random(len(chances))
+        drawn = np.flatnonzero(draws < chances)
         return Sample(
             Rows(_chosen(shard.stored, drawn), labels[drawn], weights[drawn]),
             np.minimum(1, chances[drawn]),

@@ -25,12 +25,11 @@ def sigmoid(scores: Floats) -> Floats:
     return _sigmoids(scores)[0]
 
 
-def _sigmoids(scores: Floats) -> tuple[Floats, Floats, Floats]:
-    """Of the scores and of their negatives, and the odds of the less likely side."""
+def _sigmoids(scores: Floats) -> tuple[Floats, Floats]:
+    """Of the scores and of their negatives. The odds are those of the less likely side."""
     odds = np.exp(-np.abs(scores))
     likely = 1 / (1 + odds)
-    unlikely, is_positive = odds * likely, scores > 0
-    return np.where(is_positive, likely, unlikely), np.where(is_positive, unlikely, likely), odds
+    return np.maximum(odds, scores > 0) * likely, np.maximum(odds, scores <= 0) * likely
 
 
 def softmax(scores: Floats) -> Floats:
@@ -42,7 +41,7 @@ def softmax(scores: Floats) -> Floats:
 def probabilities_and_complements(scores: Floats, link: Link) -> tuple[Floats, Floats]:
     """1 - p would round to 0 for a confident row, and an outlier's is multiplied by a lot."""
     if link == "sigmoid":
-        return _sigmoids(scores)[:2]
+        return _sigmoids(scores)
     probabilities = softmax(scores)
     likely = probabilities > 0.5
     rest = np.where(likely, 0, probabilities).sum(axis=1, keepdims=True)
@@ -66,10 +65,11 @@ def losses_and_residuals(
     """
     is_label = label_marks(labels, scores.shape[1], "F" if np.isfortran(scores) else "C")
     if link == "sigmoid":
-        against = np.where(is_label, -scores, scores)
-        sizes, _, odds = _sigmoids(against)
+        signs = 1.0 - 2.0 * is_label  # A product is quicker than a choice at random.
+        against = scores * signs
+        odds = np.exp(-np.abs(against))
         losses = np.maximum(against, 0) + np.log1p(odds)
-        return losses.sum(axis=1), np.where(is_label, -sizes, sizes)
+        return losses.sum(axis=1), np.maximum(odds, against > 0) * (1 / (1 + odds)) * signs
     shifted = scores - scores.max(axis=1, keepdims=True)
     of_label = shifted[np.arange(len(labels)), labels]
     others = np.where(is_label, 0.0, np.exp(shifted))

@@ -38,7 +38,8 @@ def narrowest_type(matrix: Matrix, at_least: np.dtype[Any] = STORED_TYPES[0]) ->
     if isinstance(matrix, SparseRows):
         return narrowest_type(matrix.sparse.data[:, None], narrowest_type(matrix.dense, at_least))
     for dtype in STORED_TYPES[STORED_TYPES.index(at_least) : -1]:
-        if np.can_cast(matrix.dtype, dtype) or in_every_tile(partial(_holds, dtype), matrix):
+        holds = partial(_holds, dtype)
+        if np.can_cast(matrix.dtype, dtype) or (holds(matrix[:1]) and in_every_tile(holds, matrix)):
             return dtype
     return STORED_TYPES[-1]
 

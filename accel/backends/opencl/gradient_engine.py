@@ -81,7 +81,7 @@ class OpenCLGradient(GradientEngine):
 
     def sums(self, handles: Sequence[Pack], parameters: Floats) -> Sums:
         self._lay_out(parameters)
-        self._runtime.start_write(self._parameters, self._host_parameters)
+        self._parameters = self._runtime.refilled(self._parameters, self._host_parameters)
         self._queue_pass(handles)
         sums = self._pinned_sums()
         self._runtime.read(self._sums, sums)

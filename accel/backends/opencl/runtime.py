@@ -198,6 +198,13 @@ class Runtime:
             event = cl.enqueue_copy(self.queue, into, buffer, is_blocking=False)
         self._unchecked.events.append(event)
 
+    def refilled(self, buffer: cl.Buffer, array: npt.NDArray[Any]) -> cl.Buffer:
+        """As `start_write`. A CPU runtime makes a small buffer anew in less time than a command."""
+        if self.device.kind == "cpu" and array.nbytes <= PAGE_BYTES:
+            return self.upload(array)
+        self.start_write(buffer, array)
+        return buffer
+
     def read(self, buffer: cl.Buffer, into: npt.NDArray[Any], offset_bytes: int = 0) -> None:
         """Wait for the queued work, then fill `into`."""
         with self.explaining("finish its work"):

@@ -36,10 +36,10 @@ class _Stored(BaseModel):
 
 
 def store_file(device: Device, kernels: str) -> Path:
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache_folder("tuning"))
+    folder = os.environ.get(FOLDER_VARIABLE) or cache_folder("tuning")
     # Machines that share a home folder may differ in their drivers.
     digest = hashlib.sha256(f"{device.name} {device.runtime}".encode()).hexdigest()
-    return folder / f"{Path(kernels).parts[0]}-{digest[:16]}.json"
+    return Path(folder, f"{kernels.partition('/')[0]}-{digest[:16]}.json")
 
 
 def read_winners(device: Device, kernels: str) -> dict[str, str]:

@@ -260,7 +260,8 @@ def _feature_notes(manifest: Manifest) -> list[str]:
         return []
     # The range and the variance of the numbers from 1 to `rows`, in any order.
     counts_rows = high - low == rows - 1
-    counts_rows[counts_rows] = np.isclose(statistics.std[counts_rows] ** 2, rows * (rows + 1) / 12)
+    if counts_rows.any():
+        counts_rows &= np.isclose(statistics.std**2, rows * (rows + 1) / 12)
     doubts = {
         "Check these features, which number the rows as an identifier does: {}. "
         "The option `ignore` leaves a column out.": counts_rows & (rows >= 20),
