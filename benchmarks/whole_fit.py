@@ -1,7 +1,7 @@
 """Whole `fit` calls, from an array in memory to a model, beside scikit-learn and PyTorch.
 
     env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/whole_fit.py [--size 0.1]
-    python benchmarks/whole_fit.py --device gpu
+    python benchmarks/whole_fit.py --device gpu --cases letters binary [--stored]
 
 small    1,000 x 20, two classes, in a warm process, with `predict` and `predict_proba`
 letters  1,000,000 x 784 float32, 26 classes

@@ -182,6 +182,20 @@ def test_rows_cross_to_a_card_once_unless_it_lacks_the_room(dtype, uploads, monk
     assert np.array_equal(coef, on_host)
 
 
+@pytest.mark.slow
+def test_a_card_takes_an_array_of_any_type_and_layout(uploads, tmp_path):
+    X, y = drawn(1100, 22, 2)
+    X = (40 * X).astype(np.float32)
+    half, options = X[:, :11], QUIET | {"device": "cpu", "l2": 1e-3}
+    others = [half.astype(dtype) for dtype in (">f4", "float16", "int64")]
+    for index, given in enumerate([X[::-1, ::2], half > 0, np.abs(half).round(), *others]):
+        stored = write_dataset(Arrays(given, y), tmp_path / str(index))
+        expected = train(str(stored.location), **options).coef
+        uploads.clear()
+        assert np.array_equal(train(given, y, **options).coef, expected)
+        assert sum(uploads) == len(X)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1e101])
 def test_a_value_that_the_device_finds_bad_is_named_as_the_host_names_it(value, uploads):
     X, y = drawn(1300, 11, 2)

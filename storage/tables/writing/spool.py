@@ -162,7 +162,7 @@ class Spool:
         self, function: Callable[[int, Piece], Result], rows: int, count: int | None = None
     ) -> Iterator[Result]:
         """Unlike a pool's own `map`, this holds only a few pieces in memory at a time."""
-        numbered = enumerate(islice(self.in_pieces_of(rows), count))
+        numbered = enumerate(islice(self._in_pieces_of(rows), count))
         if count == 1 or self._view_bytes + self._memory_bytes < BYTES_FOR_THREADS:
             yield from starmap(function, numbered)
             return
@@ -177,7 +177,11 @@ class Spool:
             while running:
                 yield running.popleft().result()
 
-    def in_pieces_of(self, rows: int) -> Iterator[Piece]:
+    def in_turn(self, function: Callable[[int, Piece], Result], rows: int) -> Iterator[Result]:
+        """As `map`, on this thread."""
+        return starmap(function, enumerate(self._in_pieces_of(rows)))
+
+    def _in_pieces_of(self, rows: int) -> Iterator[Piece]:
         """All rows, cut the same way however they arrived."""
         waiting: list[Piece] = []
         count = 0

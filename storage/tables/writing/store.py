@@ -1,6 +1,6 @@
 """Writing shards, and summing up what they hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 from itertools import starmap
@@ -137,13 +137,7 @@ def store_shards(
     records, checksums, sample = [], [], []
     total, class_totals, filled_cells, nonzeros = None, np.zeros((2, classes)), 0, np.zeros(1, int)
     write = partial(_write, encoder, sink, sampled, classes)
-    # Threads that only handle labels would spend longer handing over the GIL.
-    is_light = sink.on_device and sink.checksum is _unsummed and encoder.only_converts
-    for written in (
-        starmap(write, enumerate(pieces.in_pieces_of(shard_rows)))
-        if is_light and isinstance(pieces, Spool) and not pieces.has_sparse_parts
-        else pieces.map(write, shard_rows)
-    ):
+    for written in _for_shards(encoder, sink, pieces)(write, shard_rows):
         records.append(written.record)
         checksums.append(written.checksums)
         sample.append(written.sample)
@@ -153,13 +147,7 @@ def store_shards(
         class_totals += written.class_totals
         filled_cells += written.filled_cells
     if total is None:
-        assert isinstance(arrays, MemoryShards)
-        assert sink.on_device is not None
-        with ThreadPoolExecutor(1) as thread:
-            robust = thread.submit(median_and_spread, np.concatenate(sample))
-            measured = arrays.measured(len(records), encoder.dtype, sink.on_device)
-            total = reduce(Summary.merged, starmap(Summary.of, measured))
-        statistics = total.statistics(*robust.result())
+        total, statistics = _from_device(sink, len(records), encoder.dtype, np.concatenate(sample))
     else:
         statistics = total.statistics(*median_and_spread(np.concatenate(sample)))
     filled, keys = ([each[name] for each in checksums if name in each] for name in (FILLED, GROUPS))
@@ -208,6 +196,27 @@ def store_shards(
         assert isinstance(arrays, MemoryShards)
         return MemoryDataset(arrays, manifest, is_identified=target.is_identified)
     return Dataset(target, manifest)
+
+
+def _for_shards(encoder: Encoder, sink: _Sink, pieces: Pieces) -> Callable[..., Iterator[_Written]]:
+    """Threads that only handle labels would spend longer handing over the GIL."""
+    is_light = sink.on_device and sink.checksum is _unsummed and encoder.only_converts
+    if is_light and isinstance(pieces, Spool) and not pieces.has_sparse_parts:
+        return pieces.in_turn
+    return pieces.map
+
+
+def _from_device(
+    sink: _Sink, shards: int, dtype: np.dtype[Any], sample: NDArray[Any]
+) -> tuple[Summary, ColumnStatistics]:
+    """The host sorts the sample meanwhile."""
+    assert isinstance(sink.arrays, MemoryShards)
+    assert sink.on_device is not None
+    with ThreadPoolExecutor(1) as thread:
+        robust = thread.submit(median_and_spread, sample)
+        measured = sink.arrays.measured(shards, dtype, sink.on_device)
+        total = reduce(Summary.merged, starmap(Summary.of, measured))
+    return total, total.statistics(*robust.result())
 
 
 def _unsummed(_: NDArray[Any]) -> str:
@@ -326,15 +335,14 @@ def _write(
     labels = chunks[LABELS] if classes else chunks[LABELS][:0]
     weights = shard.weights if classes else None
     counts = np.bincount(labels, None, classes)
+    class_weights = counts if weights is None else np.bincount(labels, weights, classes)
     return _Written(
         _record(rows, chunks, checksums, sink.checksum),
         checksums,
         None if sink.on_device else Summary.of(shard, measure_columns(*shard)),
         dense[sampled[slice(*sampled.searchsorted([start, start + len(rows)]))] - start],
         np.count_nonzero(dense, axis=0) if isinstance(rows, SparseRows) else 0,
-        np.array(
-            [counts, counts if weights is None else np.bincount(labels, weights, classes)], float
-        ),
+        np.array([counts, class_weights], np.float64),
         0 if encoder.fill is None else piece.gap_count(),
     )
 

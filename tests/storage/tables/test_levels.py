@@ -6,6 +6,7 @@ import pytest
 
 from gatewright.storage.errors import InputError
 from gatewright.storage.tables.readers.arrays import Arrays
+from gatewright.storage.tables.writing import checking
 from gatewright.storage.wording import wording
 from support.tables import stored_rows
 
@@ -112,3 +113,10 @@ def test_a_wide_table_is_named_in_short(bench):
         bench.shard(Arrays(np.array([[np.nan] * 50, [1] * 50]), [0, 1]))
     assert str(raised.value).count("\n") == 21
     assert str(raised.value).endswith("column 49, column 50.")
+
+
+def test_a_level_that_first_comes_late_keeps_its_place(monkeypatch):
+    monkeypatch.setattr(checking, "FIRST_ROWS", 2)
+    column = checking.Coded(list("abcd"), np.array([1, 1, -1, 3, 0, 3], np.int32), None)
+    _, used, counts, places, _ = column.counted(np.ones(6, bool), range(10, 16))
+    assert (used.tolist(), counts.tolist(), places) == ([1, 3, 0], [2, 2, 1], [10, 13, 14])
