@@ -70,7 +70,8 @@ def main(tool: str, device: str, l1_ratio: int, folder: Path) -> None:
     print(flush=True)
     for line in sys.stdin:
         tolerance = json.loads(line) or default
-        model.set_params(**{setting: tolerance})
+        # A new one, or the peak would include the last fit's coefficients.
+        model = estimator(tool, device, l1_ratio, len(y)).set_params(**{setting: tolerance})
         started, used = time.perf_counter(), time.process_time()
         model.fit(X, y)
         times = time.perf_counter() - started, time.process_time() - used

@@ -108,7 +108,8 @@ def certify(
 
     def remains(part: slice) -> tuple[float, float, float]:
         """The noise, the gap under the L2 term, and the largest slope beside its L1 term."""
-        own = slope(part, gradient[:, part] if left is None else gradient[:, part] + left[:, part])
+        own = gradient[:, part]
+        own = slope(part, own if left is None else np.add(left[:, part], own, out=left[:, part]))
         gap, worst = math.inf, 0.0
         if objective.has_l2:
             reciprocals = (weakness[part] > 0) / np.maximum(objective.l2[part], 1e-300)

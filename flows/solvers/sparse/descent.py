@@ -127,8 +127,11 @@ class SparseDescent:
         if curvatures is None and self._is_due(new):
             curvatures = self._curvature.diagonal(new.point)
         if curvatures is not None:
-            given = new.point, new.gradient, curvatures, new.is_exact
-            new.metric, new.wild_curvatures = tuple(measure_metric(self._curvature, *given)), wild
+            self._built = None  # Its memory is free for the next.
+            metric = measure_metric(
+                self._curvature, new.point, new.gradient, curvatures, new.is_exact
+            )
+            new.metric, new.wild_curvatures = tuple(metric), wild
             new.next_refresh = new.iteration + min(max(3 * new.iteration, 4), REFRESH_GAP)
         del curvatures, gradient
         steps = self._steps(new)

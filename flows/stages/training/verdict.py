@@ -66,12 +66,13 @@ def judge(
         estimate = _Estimate(state.point, state.value, estimate)
     (point, value, errors), evaluation = estimate, None
     model = plan.model(point)
-    scorer = model.scorer, model.link
     if math.isnan(value):  # some device gave no loss
-        loss = sum(rows.survey_in_turns(functools.partial(shard_loss, *scorer), 8))
+        of_shard = functools.partial(shard_loss, model.scorer, model.link)
+        loss = sum(rows.survey_in_turns(of_shard, 8))
         value = loss / objective.rows + objective.penalty(point)
     if measure:
-        tally, question = Tally(), functools.partial(tally_shard, *scorer, model.threshold)
+        tally = Tally()
+        question = functools.partial(tally_shard, model.scorer, model.link, model.threshold)
         size = usual_bytes(plan.dataset.manifest.shards[0].rows, model.outputs)
         parts = rows.survey_in_turns(question, size)
         each: Any = on_threads if objective.rows * model.outputs >= SCORES_FOR_THREADS else map
