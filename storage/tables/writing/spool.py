@@ -15,7 +15,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gatewright.kernels.logistic.sparse_rows import Matrix, SparseRows
-from gatewright.storage.host import CPU_COUNT
 from gatewright.storage.locations import Location
 from gatewright.storage.tables.features import gaps_by_row
 from gatewright.storage.tables.in_memory import Target
@@ -167,12 +166,10 @@ class Spool:
             yield from starmap(function, numbered)
             return
         running: deque[Future[Result]] = deque()
-        # Sparse rows wait for memory's latency, and not for its bandwidth.
-        threads = min(CPU_COUNT, 2 * THREADS) if self.has_sparse_parts else THREADS
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(THREADS) as pool:
             for index, piece in numbered:
                 running.append(pool.submit(function, index, piece))
-                if len(running) > threads:
+                if len(running) > THREADS:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
