@@ -25,6 +25,8 @@ from gatewright.storage.tables.writing.sharding import write_dataset
 
 TARGET = 2
 ITERATIONS = 60
+# These compile the kernels, which the driver keeps for later runs.
+WARM_UP = 5
 
 
 def letters_on_card(rows: int) -> Data:
@@ -40,6 +42,7 @@ def ratios(route: str, compute: Compute, dataset: Dataset, peer: float) -> dict[
     print(f"\n{route:<36}{'median':>8}{'mean':>7}{'speed':>8}")
     found = {}
     with open_cluster(compute) as cluster:
+        time_iterations(cluster, dataset, "momentum", WARM_UP, keep=True)
         for solver in (*SOLVERS, "lbfgs"):
             timing = time_iterations(cluster, dataset, solver, ITERATIONS, keep=True)
             found[solver] = peer / timing.iteration
