@@ -75,7 +75,7 @@ class InferenceTask:
         batch_size: int | None = None,
         keep_activations: bool = False,
     ) -> None:
-        self._loader, self._accelerator = Loader(bound.cores), bound.accelerator
+        self._loader, self._bound = Loader(bound.cores), bound
         self._jpeg: Future[JpegDecoder | None] | None = None
         self._opening = threading.Lock()
         weights = sum(layer.weights.nbytes for layer in network.layers if hasattr(layer, "weights"))
@@ -84,8 +84,9 @@ class InferenceTask:
         has_room = free >= 2 * (weights + (batch_size or 1) * image_bytes + JPEG_BYTES)
         decodes = self.decodes_on_device and Ability.JPEG in bound.device.abilities and has_room
         self._jpeg_bytes = JPEG_BYTES if decodes else 0
+        self._network_bytes = weights
         try:
-            bound.hold(self, weights + self._jpeg_bytes)
+            self._hold(with_decoder=expected.suits_jpeg_decoder)
             # These start up while the kernels compile.
             self._loader.start_decoders(expected)
             self._jpeg_decoder(expected)
@@ -98,7 +99,8 @@ class InferenceTask:
         except BaseException:
             self._loader.close()
             raise
-        bound.hold(self, weights + self._jpeg_bytes + self._engine.batch_size * image_bytes)
+        self._network_bytes += self._engine.batch_size * image_bytes
+        self._hold(with_decoder=expected.suits_jpeg_decoder)
 
     def batch_size(self) -> int:
         return self._engine.batch_size
@@ -117,6 +119,8 @@ class InferenceTask:
         return self._loader.in_background(load)
 
     def infer(self, work: Work, loaded: Loaded) -> "Future[Reply]":
+        if isinstance(loaded.values, DevicePictures):  # A later job may have opened the decoder.
+            self._hold(with_decoder=True)
         began = time.perf_counter()
         outputs = self._engine.run(loaded.values, work.plan.feeding.scaling)
         seconds = time.perf_counter() - began
@@ -132,12 +136,15 @@ class InferenceTask:
         self._engine.close()
         self._jpeg = None
 
+    def _hold(self, *, with_decoder: bool) -> None:
+        self._bound.hold(self, self._network_bytes + with_decoder * self._jpeg_bytes)
+
     def _jpeg_decoder(self, feeding: Feeding) -> "Future[JpegDecoder | None] | None":
         if not (self._jpeg_bytes and feeding.suits_jpeg_decoder):
             return None
         with self._opening:
             self._jpeg = self._jpeg or self._loader.in_background(
-                lambda: self._accelerator.open_jpeg_decoder(JPEG_WORK_BYTES)
+                lambda: self._bound.accelerator.open_jpeg_decoder(JPEG_WORK_BYTES)
             )
         return self._jpeg
 

@@ -58,7 +58,7 @@ class QuantizationTask(InferenceTask):
         *others: Any,
     ) -> None:
         super().__init__(bound, network, expected, memory_bytes, *others)
-        self._bound, self._memory_bytes = bound, memory_bytes
+        self._memory_bytes = memory_bytes
         self._network = network
         """The engine may have rewritten its own."""
 

@@ -15,7 +15,13 @@ from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLJpegDecoder, OpenCLPictures
 from gatewright.accel.verify import SUITES
 from gatewright.accel.worker.binding import BoundDevice
-from gatewright.accel.worker.inference_task import OUT_OF_RANGE, InferencePlan, InferenceTask, Work
+from gatewright.accel.worker.inference_task import (
+    JPEG_BYTES,
+    OUT_OF_RANGE,
+    InferencePlan,
+    InferenceTask,
+    Work,
+)
 from gatewright.kernels.network.opencl.moves import PixelScaling
 from gatewright.kernels.network.quantization.input_range import InputRange
 from gatewright.storage.images import loader, pictures
@@ -159,6 +165,21 @@ def test_a_network_answers_alike_whoever_decodes(runtime, tmp_path):
     assert np.array_equal(found.outputs, expected.outputs, equal_nan=True)
     assert found.errors == expected.errors
     assert found.errors[9] == OUT_OF_RANGE
+
+
+@pytest.mark.slow
+def test_a_kept_network_is_charged_for_a_decoder_only_once_it_has_one(runtime, tmp_path):
+    """Or a few small networks would fill a card's budget, and evict each other."""
+    network = load_model(TinyModel(tmp_path / "tiny.onnx").path).network
+    scaling = PixelScaling((1.0,) * 3, (0.0,) * 3, (0, 1, 2))
+    feeding = Feeding(Framing((SIDE, SIDE), 10), scaling, images=40)
+    work = Work(InferencePlan(feeding, "logits", None, None, 1, False), 0, Encoded([jpeg(0)]))
+    bound = BoundDevice(OpenCLAccelerator(runtime), 8 << 30)
+    bound.accelerator.device = replace(runtime.device, abilities=frozenset(Ability))
+    with closing(InferenceTask(bound, network, Feeding(), None, batch_size=6)) as task:
+        assert bound.held[task] < 1 << 20
+        task.infer(*task.before_infer(work).result()).result()
+        assert bound.held[task] > JPEG_BYTES
 
 
 @pytest.mark.slow
