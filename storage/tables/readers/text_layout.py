@@ -16,8 +16,9 @@ from gatewright.storage.wording import setting
 DELIMITERS = "\t;,|"
 # Stands in for the delimiter of a file with one column, whose commas and spaces part no cells.
 NO_DELIMITER = "\x1f"
-# Prose has a space after its marks. R writes a quoted row name, a space and a cell.
-SEVERAL_CELLS = re.compile(r"\t|[;,|]\S|^q+ q+$")
+NUMBER = r"(?:[-+.\d][-+.\deE]*|NA)"
+# Prose has a space after its marks. So has the name that R gives a row, before its one cell.
+SEVERAL_CELLS = re.compile(rf"\t|[;,|]\S|^(q+|\d+)[;,|]? +(q+|{NUMBER})$|^{NUMBER}[;,|]$")
 QUOTED = re.compile(r'"[^"]*"')
 SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t])+')
 PREAMBLE = re.compile(r'#(\s|#|$)|"?sep=.{1,2}$')

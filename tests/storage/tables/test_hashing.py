@@ -195,6 +195,17 @@ def test_a_lone_column_of_any_kind_may_have_a_title(bench, cells, rows):
     assert batch.rows[:, 0].tolist() == rows
 
 
+def test_a_lone_name_does_not_join_a_row_name_or_a_delimiter_to_its_cell(bench):
+    numbers = bench.shard("y,x\n0,500\n1,2.5\n", label="y").schema
+    for content in ('"x"\n"1" 500\n"2" 2.5\n', '"x"\n"1", 500\n"2", 2.5\n', "x\n500;\n2.5;\n"):
+        assert bench.read(content, numbers)[0].rows[:, 0].tolist() == [500, 2.5]
+    with pytest.raises(InputError, match=r"line 1: 1 cell\(s\) where 2"):  # It may be 1,500.
+        bench.read("x\n1 500\n2 250\n", numbers)
+    levels = bench.shard("y,c\n" + "0,New York\n1,Rome\n" * 2, label="y").schema
+    (batch,) = bench.read('"c"\n"1", "New York"\n"2", "Rome"\n', levels)
+    assert batch.rows[:, 0].tolist() == [0, 1]
+
+
 def test_examples_are_few_and_do_not_depend_on_the_blocks(bench, monkeypatch):
     monkeypatch.setattr("gatewright.storage.tables.hashing.MOST_EXAMPLES", 3)
     words = np.random.default_rng(0).zipf(1.5, (40, 5))
