@@ -142,6 +142,7 @@ assert not is_loaded()
 opened = spare.open()
 opened.prove()
 assert is_loaded() and (opened.device.id, opened.device.name) == (spare.id, spare.name)
+assert opened.device.abilities == spare.abilities
 """
 
 

@@ -76,7 +76,7 @@ def _spare(device_id: str, library: Path) -> Device:
         device_id,
         name.partition(":")[2].strip(),
         f"{icd.INTEL} {metadata.version(icd.INTEL_PACKAGE)}",
-        frozenset(Ability),
+        frozenset(Ability) - {Ability.HALF_NETWORKS, Ability.JPEG},
         library,
         compute_units=CPU_COUNT,
     )
