@@ -3,14 +3,15 @@
 import math
 import threading
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gatewright.accel.backend import Ability
-from gatewright.accel.threads import in_thread
+from gatewright.accel.threads import Result, in_thread
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.kernels.network.graph import Floats, Network
 from gatewright.kernels.network.head import OutputKind
@@ -20,7 +21,7 @@ from gatewright.kernels.network.ranking import likeliest
 from gatewright.storage.images.answers import NO_CLASS, Answers
 from gatewright.storage.images.device_pictures import DevicePictures, JpegDecoder
 from gatewright.storage.images.loader import Feeding, Loaded, Loader
-from gatewright.storage.images.portions import Errors, Portion, Traits
+from gatewright.storage.images.portions import Errors, Portion, Traits, Undecoded
 from gatewright.storage.locations import Location
 
 NOT_FINITE = "the model's output for it is not finite"
@@ -78,6 +79,7 @@ class InferenceTask:
         self._loader, self._bound = Loader(bound.cores), bound
         self._jpeg: Future[JpegDecoder | None] | None = None
         self._opening = threading.Lock()
+        self._decoding: set[Future[Any]] = set()
         weights = sum(layer.weights.nbytes for layer in network.layers if hasattr(layer, "weights"))
         image_bytes = plan_memory(network).pool_bytes
         free = bound.free_bytes(self, memory_bytes)
@@ -97,7 +99,7 @@ class InferenceTask:
                 keep_activations=keep_activations,
             )
         except BaseException:
-            self._loader.close()
+            self._stop_decoding()
             raise
         self._network_bytes += self._engine.batch_size * image_bytes
         self._hold(with_decoder=expected.suits_jpeg_decoder)
@@ -110,13 +112,10 @@ class InferenceTask:
 
     def before_infer(self, work: Work) -> "Future[tuple[Any, ...]]":
         feeding = work.plan.feeding
-        opening = self._jpeg_decoder(feeding)
-
-        def load() -> tuple[Work, Loaded]:
-            decoder = opening.result() if opening else None
-            return work, self._loader.load(work.portion, feeding, decoder)
-
-        return self._loader.in_background(load)
+        opening = self._jpeg_decoder(feeding) if isinstance(work.portion, Undecoded) else None
+        decoder = opening.result() if opening else None
+        start = self._loader.in_background if decoder is None else self._beside_network
+        return start(lambda: (work, self._loader.load(work.portion, feeding, decoder)))
 
     def infer(self, work: Work, loaded: Loaded) -> "Future[Reply]":
         if isinstance(loaded.values, DevicePictures):  # A later job may have opened the decoder.
@@ -132,9 +131,19 @@ class InferenceTask:
         return in_thread(reply)  # The device goes on with the next portion.
 
     def close(self) -> None:
-        self._loader.close()
+        self._stop_decoding()
         self._engine.close()
+
+    def _stop_decoding(self) -> None:
+        self._loader.close()
+        wait(self._decoding.copy())
         self._jpeg = None
+
+    def _beside_network(self, work: Callable[[], Result]) -> "Future[Result]":
+        """The device may hang, and the process's exit would wait for the loader's threads."""
+        self._decoding.add(future := in_thread(work))
+        future.add_done_callback(self._decoding.discard)
+        return future
 
     def _hold(self, *, with_decoder: bool) -> None:
         self._bound.hold(self, self._network_bytes + with_decoder * self._jpeg_bytes)
@@ -143,7 +152,7 @@ class InferenceTask:
         if not (self._jpeg_bytes and feeding.suits_jpeg_decoder):
             return None
         with self._opening:
-            self._jpeg = self._jpeg or self._loader.in_background(
+            self._jpeg = self._jpeg or self._beside_network(
                 lambda: self._bound.accelerator.open_jpeg_decoder(JPEG_WORK_BYTES)
             )
         return self._jpeg

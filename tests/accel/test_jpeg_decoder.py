@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from gatewright.accel.backend import Ability
 from gatewright.accel.backends.opencl import jpeg_decoder
 from gatewright.accel.backends.opencl.accelerator import OpenCLAccelerator
 from gatewright.accel.backends.opencl.jpeg_decoder import OpenCLJpegDecoder, OpenCLPictures
+from gatewright.accel.threads import in_thread
 from gatewright.accel.verify import SUITES
 from gatewright.accel.worker.binding import BoundDevice
 from gatewright.accel.worker.inference_task import (
@@ -168,8 +170,17 @@ def test_a_network_answers_alike_whoever_decodes(runtime, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kept_network_is_charged_for_a_decoder_only_once_it_has_one(runtime, tmp_path):
-    """Or a few small networks would fill a card's budget, and evict each other."""
+def test_a_kept_network_opens_its_decoder_late_and_in_threads_that_the_exit_skips(
+    runtime, tmp_path, monkeypatch
+):
+    """Idle decoders would fill a card's budget, and a hung one would outlast Ctrl-C."""
+    threads, decode = [], OpenCLJpegDecoder.decode
+
+    def noting(*arguments):
+        threads.append(threading.current_thread().name)
+        return decode(*arguments)
+
+    monkeypatch.setattr(OpenCLJpegDecoder, "decode", noting)
     network = load_model(TinyModel(tmp_path / "tiny.onnx").path).network
     scaling = PixelScaling((1.0,) * 3, (0.0,) * 3, (0, 1, 2))
     feeding = Feeding(Framing((SIDE, SIDE), 10), scaling, images=40)
@@ -180,6 +191,7 @@ def test_a_kept_network_is_charged_for_a_decoder_only_once_it_has_one(runtime, t
         assert bound.held[task] < 1 << 20
         task.infer(*task.before_infer(work).result()).result()
         assert bound.held[task] > JPEG_BYTES
+    assert threads == [in_thread(threading.current_thread).result().name] * 2
 
 
 @pytest.mark.slow
