@@ -1,22 +1,26 @@
 """Whole `fit` calls, from an array in memory to a model, beside scikit-learn and PyTorch.
 
     env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/whole_fit.py [--size 0.1]
-    python benchmarks/whole_fit.py --device gpu --cases letters binary [--stored]
+    python benchmarks/whole_fit.py --device gpu --cases letters binary [--pixels] [--stored]
 
 small    1,000 x 20, two classes, in a warm process, with `predict` and `predict_proba`
 letters  1,000,000 x 784 float32, 26 classes
 binary   2,000,000 x 256 float32, two classes
 
-The columns are correlated, the labels are drawn from a linear model, and C is 1. Gatewright keeps
-its defaults. A peer must come within 1e-4 of Gatewright's objective, which is computed here in
-float64 from each one's coefficients. scikit-learn gets its quickest solver, at the loosest
-tolerance that suffices. PyTorch's L-BFGS is stopped at the very pass that gets there, and its time
-includes the upload. Kernels are compiled by a fit that is not timed. Exits 1 if a goal is missed.
-For the large cases, it also shows the time outside the passes, and the memory that NumPy takes.
-`sparse.py` times sparse fits.
+The columns are centred and mildly correlated, which is easy for L-BFGS. With `--pixels`, each row
+blends two of Fashion-MNIST's pictures, or their middles, so the columns correlate as real ones do.
+The labels are drawn from a linear model, and C is 1.
+
+Gatewright keeps its defaults. A peer must come within 1e-4 of Gatewright's objective, which is
+computed here in float64 from each one's coefficients. scikit-learn gets its quickest solver, at the
+loosest tolerance that suffices. PyTorch's L-BFGS is stopped at the very pass that gets there, and
+its time includes the upload. Kernels are compiled by a fit that is not timed. Exits 1 if a goal is
+missed. For the large cases, it also shows the time outside the passes, and the memory that NumPy
+takes. `sparse.py` times sparse fits.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -29,6 +33,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import fashion
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp
@@ -55,6 +60,7 @@ class Case(NamedTuple):
     solvers: tuple[str, ...]
     """Those of scikit-learn that can win at this shape."""
     gpu_goal: float = 0
+    is_of_pixels: bool = False
 
 
 SMALL = Case(1000, 20, 2, ("lbfgs",))
@@ -80,6 +86,13 @@ def in_steps(work: Callable[[int], Any], rows: int) -> list[Any]:
         return list(threads.map(work, range(0, rows, STEP_ROWS)))
 
 
+def middles(features: int) -> Array:
+    side = math.isqrt(features)
+    middle = slice((fashion.SIDE - side) // 2, (fashion.SIDE + side) // 2)
+    pictures = fashion.pixels("t10k").reshape(-1, fashion.SIDE, fashion.SIDE)
+    return pictures[:, middle, middle].reshape(-1, features)
+
+
 def examples(case: Case, dtype: type[np.floating]) -> tuple[Array, Array]:
     random = np.random.default_rng(0)
     factors = random.standard_normal((case.features // 8, case.features), np.float32)
@@ -88,12 +101,18 @@ def examples(case: Case, dtype: type[np.floating]) -> tuple[Array, Array]:
     truth *= 2 / np.sqrt(case.features)
     X, y = np.empty((case.rows, case.features), dtype), np.empty(case.rows, int)
     randoms = [random, *random.spawn(case.rows // STEP_ROWS)]
+    pictures = middles(case.features) if case.is_of_pixels else np.zeros((1, case.features))
+    intercepts = -pictures.mean(axis=0) @ truth  # for classes of like size
 
     def draw(start: int) -> None:
         rows, random = X[start : start + STEP_ROWS], randoms[start // STEP_ROWS]
-        rows[:] = random.standard_normal((len(rows), len(factors)), np.float32) @ factors
-        rows += 0.3 * random.standard_normal(rows.shape, np.float32)
-        scores = rows @ truth + random.gumbel(size=(len(rows), case.classes))
+        if case.is_of_pixels:
+            first, second = pictures[random.integers(len(pictures), size=(2, len(rows)))]
+            rows[:] = first + random.random((len(rows), 1), np.float32) * (second - first)
+        else:
+            rows[:] = random.standard_normal((len(rows), len(factors)), np.float32) @ factors
+            rows += 0.3 * random.standard_normal(rows.shape, np.float32)
+        scores = rows @ truth + intercepts + random.gumbel(size=(len(rows), case.classes))
         y[start : start + STEP_ROWS] = scores.argmax(axis=1)
 
     in_steps(draw, case.rows)
@@ -276,6 +295,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--size", type=float, default=1, help="share of the large cases' rows")
     parser.add_argument("--peer", choices=["scikit-learn", "pytorch"], help="for the large cases")
+    parser.add_argument("--pixels", action="store_true", help="in the large cases' rows")
     parser.add_argument("--stored", action="store_true", help="also time `train` on their shards")
     given = parser.parse_args()
     peer = given.peer or ("pytorch" if given.device.startswith("gpu") else "scikit-learn")
@@ -283,7 +303,7 @@ def main() -> None:
     met = [small(given.device)] if "small" in given.cases else []
     for name, case in LARGE.items():
         if name in given.cases:
-            sized = case._replace(rows=round(case.rows * given.size))
+            sized = case._replace(rows=round(case.rows * given.size), is_of_pixels=given.pixels)
             met.append(large(name, sized, given.device, peer, given.stored))
     sys.exit(not all(met))
 
