@@ -90,9 +90,13 @@ class Preparation:
 
     def sample(self, shard: Prepared, seed: int) -> Sample:
         values, labels, weights = shard.rows
-        weights = np.ones(len(labels), np.float32) if weights is None else weights
-        rates = self.class_rates.take(classes_of(labels))
-        chances = _stretched(weights * rates, rates.min()) + weights * self._leverage(values)
+        chances = self.class_rates.take(classes_of(labels))
+        if weights is None:
+            weights = np.broadcast_to(np.float32(1), len(labels))
+        else:
+            chances = _stretched(weights * chances, chances.min())
+        if len(self._telling):
+            chances += weights * self._leverage(values)
         outliers = shard.outlier_positions
         chances[outliers] = 0
         draws = 0.0 if chances.min() >= 1 else np.random.default_rng(seed).random(len(chances))
@@ -155,8 +159,7 @@ class Preparation:
         return 1 / self.scale  # exact: scales are powers of two
 
     def _leverage(self, values: Any) -> Floats:
-        if not len(telling := self._telling):
-            return np.zeros(values.shape[0])
+        telling = self._telling
         columns = values.take(telling, axis=1).astype(np.float32, copy=False)
         if values.dtype == np.uint8:
             columns -= self.centre[telling].astype(np.float32)
