@@ -293,11 +293,11 @@ def scaling_check(scale: ScaleRows, dtype: np.dtype[Any], packed: np.dtype[Any] 
 
 
 def sample_checks(open_sample: Callable[[Singles], SampleProducts]) -> Iterator[Check]:
-    """Of three tiles of columns, the last one short, with one column left out."""
+    """Of three tiles of columns, the last one short."""
     random, rows, width, outputs = np.random.default_rng(0), 403, 131, 2
     values = random.standard_normal((rows, width), np.float32)
     weights, floors = random.random((outputs, rows), np.float32), random.random((outputs, width))
-    floors[:, 70], vectors = np.inf, random.standard_normal((outputs, width), np.float32)
+    vectors = random.standard_normal((outputs, width), np.float32)
     cross = np.tril(random.standard_normal((width, width), np.float32), -1)
     matrices = Matrices(outputs, weights, floors, cross + cross.T)
     work: dict[str, Callable[[SampleProducts], NDArray[Any]]] = {

@@ -212,11 +212,13 @@ class Objective:
         It may write into `gradient`.
         """
         if outliers is not None and len(outliers.labels):
-            stand_ins = outliers._replace(values=np.zeros_like(outliers.values))
-            in_basis = self.basis.of_parameters(parameters)
-            for sign, rows in ((1, outliers), (-1, stand_ins)):
-                own = reference.loss_and_gradient(rows, in_basis, self.problem.link)
-                loss, gradient = loss + sign * own[0], gradient + sign * own[1]
+            in_basis, link = self.basis.of_parameters(parameters), self.problem.link
+            own = reference.loss_and_gradient(outliers, in_basis, link)
+            # The devices had zeros in their place, which meet only the intercepts.
+            zeros = outliers._replace(values=np.empty((len(outliers.labels), 0)))
+            stand_in = reference.loss_and_gradient(zeros, in_basis[:, -1:], link)
+            loss, gradient = loss + own[0] - stand_in[0], gradient + own[1]
+            gradient[:, -1:] -= stand_in[1]
         gradient *= 1 / self.rows
         gradient = self.basis.original_rows(gradient)
         if self.problem.row_type == "uint8":

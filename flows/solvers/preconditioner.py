@@ -1,8 +1,8 @@
 """An approximate inverse Hessian, as exact as the model's size allows.
 
-Columns are of two sorts. *Coupled* ones get the true Hessian across all outputs: every column
-of a small model, and the wild ones of a large model. The rest get a dense matrix for each
-output, or one shared by all outputs, or a diagonal, as memory permits.
+*Coupled* columns get the true Hessian across all outputs: every column of a small model, and the
+wild ones of a large model. A large model also has a dense matrix for each output, or one shared by
+all outputs, or a diagonal, as memory permits. The steps of the two parts are added.
 
 With an L1 term the dense matrices are kept for proximal steps, not inverted. While few
 coefficients are free, a *working set* around them gets the true Hessian, and the others wait.
@@ -97,7 +97,7 @@ class Preconditioner:
         self._parts: list[tuple[Columns, Solve]] = []
         self._solve_all: Solve | None = None
         self.inverses: GramInverses | None = None
-        """A device's, if they cover every column. `solve` multiplies their results by `factors`."""
+        """A device's, if it has them. `solve` multiplies their results by `factors`."""
         self.factors = np.ones(outputs)
         self.operations = sample_rows * (len(coupled) * outputs) ** 2
         """Roughly what building another would cost."""
@@ -128,13 +128,15 @@ class Preconditioner:
             self._parts.append((coupled, self._coupled(coupled)))
         if len(rest) == 0:
             return
-        if objective.has_l1 or len(rest) > MAX_DENSE_COLUMNS:
+        if objective.has_l1 or width > MAX_DENSE_COLUMNS:
             self.operations += 8 * sample_rows * len(rest) * outputs
             solve = self._diagonal(rest)
         else:
-            has_room = outputs * len(rest) ** 2 <= MAX_DENSE_VALUES
+            # The wild columns too, or nothing would tell how they correlate with the others.
+            rest = np.arange(width)
+            has_room = outputs * width**2 <= MAX_DENSE_VALUES
             matrices = outputs if has_room else 1
-            self.operations += matrices * len(rest) ** 2 * (sample_rows // 2 + len(rest))
+            self.operations += matrices * width**2 * (sample_rows // 2 + width)
             # Before the first step, every class has the same curvature but for a factor.
             differ = has_room and parameters[:, :-1].any() and self._classes_differ(rest)
             solve = self._dense_by_class(rest) if differ else self._dense_shared(rest)
@@ -152,7 +154,7 @@ class Preconditioner:
         else:
             result = np.zeros_like(gradient)
             for columns, solve in self._parts:
-                result[:, columns] = solve(gradient[:, columns])
+                result[:, columns] += solve(gradient[:, columns])
         if self._centres_classes:
             result -= self.averaging @ result
         return self._basis.original_parameters(result)
@@ -303,33 +305,24 @@ class Preconditioner:
         is_flat = (variances < FLAT_ROW * means * curvature.weights) & (curvature.unseen > 0)
         return np.where(is_flat, 0, variances)
 
-    def _on_device(self, columns: Columns, variances: Floats) -> Solve:
+    def _on_device(self, variances: Floats) -> Solve:
         """The inverse of `_class_hessian` for each row of `variances`."""
         curvature, shape = self._curvature, self.objective.problem.shape
         means = variances.sum(axis=1, keepdims=True) + LEAST_CURVATURE
         weights = self._without_flat_rows(variances, means) + means * curvature.unseen
-        floors = np.full((len(means), shape[1]), np.inf)
-        floors[:, columns] = [self._floor(columns, mean, RIDGE["float32"]) for mean in means[:, 0]]
+        columns = np.arange(shape[1])
+        floors = np.array([self._floor(columns, mean, RIDGE["float32"]) for mean in means[:, 0]])
         cross = None
         if self.objective.basis:
             cross = np.zeros((shape[1], shape[1]), np.float32)
-            self.objective.add_cross_ridge(cross, np.arange(shape[1]))
+            self.objective.add_cross_ridge(cross, columns)
         matrices = Matrices(shape[0], weights.astype(np.float32), floors, cross)
-        inverses = curvature.products.inverses(matrices)
-        if len(columns) == shape[1]:
-            self.inverses = inverses
-            return lambda gradient: inverses.times(gradient.astype(np.float32)).astype(float)
-
-        def solve(gradient: Floats) -> Floats:
-            whole = np.zeros(shape, np.float32)
-            whole[:, columns] = gradient
-            return inverses.times(whole)[:, columns].astype(float)
-
-        return solve
+        inverses = self.inverses = curvature.products.inverses(matrices)
+        return lambda gradient: inverses.times(gradient.astype(np.float32)).astype(float)
 
     def _dense_by_class(self, columns: Columns) -> Solve:
         if self._curvature.is_on_device:
-            return self._on_device(columns, self.rows.variances.T)
+            return self._on_device(self.rows.variances.T)
         gram = shared_gram if len(self._class_means) == 1 else weighted_gram
         inverses = on_threads(lambda own: self._dense(columns, own, gram), self.rows.variances.T)
         return Inverses(inverses).times
@@ -337,7 +330,7 @@ class Preconditioner:
     def _dense_shared(self, columns: Columns) -> Solve:
         variances = self.rows.variances.mean(axis=1)
         if self._curvature.is_on_device:
-            solve = self._on_device(columns, variances[None])
+            solve = self._on_device(variances[None])
         else:
             solve = self._dense(columns, variances, shared_gram).times
         factors = self.factors = np.minimum(self._class_means.mean() / self._class_means, 100)

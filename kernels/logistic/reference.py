@@ -79,7 +79,7 @@ def losses_and_residuals(
 
 
 def loss_and_gradient(rows: Rows, parameters: Floats, link: Link) -> tuple[float, Floats]:
-    values = rows.values if isinstance(rows.values, SparseRows) else rows.values.astype(np.float64)
+    values = rows.values if isinstance(rows.values, SparseRows) else np.asarray(rows.values, float)
     losses, residuals = losses_and_residuals(logits(values, parameters), rows.labels, link)
     if rows.weights is not None:
         losses = losses * rows.weights

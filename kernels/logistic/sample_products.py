@@ -24,7 +24,6 @@ class Matrices(NamedTuple):
     outputs: int
     weights: Singles
     floors: Floats
-    """A column whose floor is infinite is left out, and gets 0."""
     cross: Singles | None = None
     """Symmetric, with a diagonal of zeros."""
 

@@ -308,3 +308,13 @@ def test_sparks_lasso_result(solver, public_data):
     assert np.array_equal(fit.model.coef == 0, published == 0)
     assert fit.model.coef == pytest.approx(published, abs=1e-4)
     assert fit.model.intercept == pytest.approx([0.047495, -0.422989, 0.375494], abs=1e-4)
+
+
+def test_a_long_tailed_column_that_follows_others_costs_few_iterations(monkeypatch):
+    monkeypatch.setattr(preconditioner, "MAX_COUPLED_PARAMETERS", 32)
+    X, y = drawn(6000, 12, 4)
+    X[:, 4:8] = 1e-4 * X[:, 4:8] + (X[:, :4] > 0.8) * X[:, :4]
+    X[:, :4] = X[:, 4:8] + 0.02 * X[:, 8:]
+    fit = fit_here(X, y)
+    assert_optimal(fit, X, y, steps=5)
+    assert fit.state.iteration < 15
