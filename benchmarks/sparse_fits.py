@@ -46,7 +46,8 @@ def objective(fitted: Any, X: Any, y: Any, l1_ratio: int) -> float:
     if len(coef) == 1:
         scores = np.column_stack([np.zeros(len(y)), scores])
     loss = np.sum(logsumexp(scores, axis=1) - scores[np.arange(len(y)), y])
-    return float(loss + (np.abs(coef).sum() if l1_ratio else np.vdot(coef, coef) / 2)) / len(y)
+    # Without BLAS, whose threads would go on spinning during the next fit.
+    return float(loss + (np.abs(coef) if l1_ratio else np.square(coef) / 2).sum()) / len(y)
 
 
 def peak_megabytes(process: int | str = "self") -> float:
