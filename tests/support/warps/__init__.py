@@ -77,6 +77,10 @@ class SimulatedWarps:
     def start_write(self, buffer, array):
         self.write(buffer, array)
 
+    def refilled(self, buffer, array):
+        self.write(buffer, array)
+        return buffer
+
     def read(self, buffer, into):
         into[...] = buffer.view(into.dtype)
 
