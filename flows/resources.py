@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from gatewright.accel.cluster.compute import Compute
-from gatewright.storage.host import memory_limit
+from gatewright.storage.host import CPU_COUNT, memory_limit
 from gatewright.storage.locations import Location
 
 if TYPE_CHECKING:
@@ -66,7 +66,6 @@ class Resources(ExitStack):
     @cached_property
     def decoders(self) -> "Decoders":
         """For the pictures that loaded networks are called on."""
-        from gatewright.storage.host import CPU_COUNT
         from gatewright.storage.images.decoders import Decoders
 
         return self.enter_context(Decoders(CPU_COUNT))

@@ -6,11 +6,9 @@ pieces, each of which is one thread's.
 
 import functools
 import operator
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -18,7 +16,7 @@ import numpy as np
 import numpy.typing as npt
 from threadpoolctl import ThreadpoolController
 
-from gatewright.storage.host import CPU_COUNT
+from gatewright.storage.stretches import on_cores
 
 Matrix = npt.NDArray[Any]
 Result = TypeVar("Result")
@@ -28,7 +26,6 @@ GRAM_PIECES = 8
 GRAM_PRODUCTS = 1 << 28
 # A call on fewer values ends before the interpreter has changed threads.
 PIECE_VALUES = 1 << 19
-THREAD_NAME = "gatewright-blas"
 
 _lock = threading.Lock()
 _users = 0
@@ -51,7 +48,6 @@ def one_blas_thread() -> Iterator[None]:
         with _lock:
             _users -= 1
             if _users == 0:
-                _threads.cache_clear()
                 for library, threads in _usual_threads:
                     _set_threads(library, threads)
 
@@ -63,12 +59,9 @@ def on_one_thread(work: Callable[..., Result], *given: Any) -> Result:
 
 
 def on_threads(work: Callable[[Any], Result], pieces: Iterable[Any]) -> list[Result]:
-    """A piece's own pieces stay on its thread: it must not wait for one that never comes free."""
-    pieces = list(pieces)
-    if len(pieces) == 1 or threading.current_thread().name.startswith(THREAD_NAME):
-        return list(map(work, pieces))
+    """`on_cores`, for work that calls BLAS."""
     with one_blas_thread():
-        return list(_threads().map(work, pieces))
+        return on_cores(functools.partial(on_one_thread, work), list(pieces))
 
 
 def on_rows(work: Callable[[slice], Result], values: Matrix) -> list[Result]:
@@ -95,15 +88,6 @@ def shared_gram(values: Matrix, weights: Matrix, precision: type[np.floating]) -
     return functools.reduce(operator.iadd, grams)
 
 
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    """Starting them takes longer than most pieces do, so they last as long as the limit."""
-    return ThreadPoolExecutor(CPU_COUNT, THREAD_NAME, _pin_this_thread)
-
-
-os.register_at_fork(after_in_child=_threads.cache_clear)
-
-
 @functools.lru_cache(maxsize=1)
 def _libraries(imported_modules: int) -> list[Any]:
     """The search takes longer than a small fit, and only an import brings another BLAS."""
@@ -111,7 +95,7 @@ def _libraries(imported_modules: int) -> list[Any]:
 
 
 def _pin_this_thread() -> None:
-    """For threads started under `one_blas_thread`: MKL's limit is each thread's own."""
+    """MKL's limit is each thread's own."""
     for library, _ in _usual_threads:
         if library.num_threads != 1:
             _set_threads(library, 1)

@@ -71,8 +71,8 @@ def block_sums(problem: Problem, loss: float, gradient: Floats) -> Sums:
 
 def decode(sums: Sums, problem: Problem) -> tuple[float, Floats]:
     """The loss and gradient. The loss is infinite if any block's was not finite."""
-    gradient = sums[:-LOSS_WORDS].reshape(problem.shape) / problem.fixed_point_scale
-    return _loss(sums[-LOSS_WORDS:]), gradient
+    loss, gradient = split_sums(sums, problem)
+    return loss, gradient / problem.fixed_point_scale
 
 
 def split_sums(sums: Sums, problem: Problem) -> tuple[float, npt.NDArray[Any]]:

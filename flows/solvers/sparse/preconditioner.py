@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gatewright.flows.solvers.blas import Matrix, on_one_thread
+from gatewright.flows.solvers.blas import Matrix, on_threads
 from gatewright.flows.solvers.curvature import UNSEEN_SHARE
 from gatewright.flows.solvers.lasso import Quadratic, RootQuadratic
 from gatewright.flows.solvers.sparse.curvature import SparseCurvature
@@ -86,8 +86,11 @@ def measure_metric(
     def heads() -> list[tuple[Floats, Floats]]:
         variances = curvature.variances(curvature.scores(point)) / curvature.chances[:, None]
         weights = variances.T * (totals / np.maximum(variances.sum(axis=0), least)[:, None])
-        each = list(zip(weights, *squares_and_floor(head), strict=True))
-        return on_cores(lambda own: on_one_thread(_head_block, curvature, *own, is_exact), each)
+        squares, floor = squares_and_floor(head)
+        return on_threads(
+            lambda k: _head_block(curvature, weights[k], squares[k], floor[k], is_exact),
+            range(len(point)),
+        )
 
     jobs: list[Any] = [heads, functools.partial(over_columns, fill_diagonal, point)]
     means[:, head], blocks = zip(*on_cores(operator.call, jobs)[0], strict=True)
